@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dvdp import Process, StepConfig, TrainStep
+from dvdp import Process, StepConfig, TrainStep, flat_adamw, train_step
 from unets import random_unet
 
 PROCESS = Process((300,))
@@ -101,6 +102,32 @@ def test_accumulation_equals_the_whole_batch(accumulation):
     assert distance(*states, "exp_avg.") < 1e-5
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_gradients_may_overwrite_their_matrices(device, checkpointing, monkeypatch):
+    states = []
+    for large in (2**40, 1):
+        monkeypatch.setattr(train_step, "_LARGE_MATRIX", large)
+        model = random_unet(classes=4, dropout=0.2).to(device)
+        model.checkpointing = checkpointing
+        step = TrainStep(model, PROCESS, StepConfig("bf16"))
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            take(step, range(5), torch.arange(4))
+        states.append(step.state_dict())
+    assert distance(*states, "exp_avg.") <= (0 if device == "cpu" else 1e-2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_update_is_the_same_in_any_pieces(precision, monkeypatch):
+    states = []
+    for piece in (2**40, 4096):
+        monkeypatch.setattr(flat_adamw, "_CPU_PIECE", piece)
+        step = TrainStep(random_unet(), PROCESS, StepConfig(precision, clip_norm=0.1))
+        take(step, range(3))
+        states.append(step.state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_resuming_is_exact(precision):
     def fresh():
@@ -163,7 +190,7 @@ def test_a_step_reads_nothing_back():
 
 
 def test_compiles_once_for_each_stage(monkeypatch):
-    counter, compile_ = torch._dynamo.testing.CompileCounter(), torch.compile
+    counter, compile_ = CompileCounter(), torch.compile
     monkeypatch.setattr(
         torch,
         "compile",

@@ -3,15 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from dvdp.cuda_graphs import Graphs
 from dvdp.denoiser import Model, reduction_of
+from dvdp.flat_adamw import FlatAdamW
 from dvdp.process import Process
 from dvdp.unet import UNet, is_stock
 from dvdp.unet_weights import Weights, copy_all
@@ -19,8 +18,8 @@ from dvdp.unet_weights import Weights, copy_all
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_LOSS_SCALE = 2.0**16
 _LOSS_SCALE_PATIENCE = 2000
-# Each parameter starts on a cache line of its own, and the gradient's norm is taken row by row.
-_ALIGNMENT, _ROW = 64, 4096
+# Such a gradient is worth a launch of its own, to free its memory as soon as it is made.
+_LARGE_MATRIX = 2**19
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,8 @@ class StepConfig:
 class TrainStep:
     """Loss, gradients, AdamW and EMA for `model`, which must be float32 and on its device.
 
-    The trainable parameters become views of one flat buffer, so that each part of the update is
-    one kernel; a `UNet`'s become channels-last too. Under `torch.distributed`, pass the bare
+    The trainable parameters become views of one flat buffer, so that the update takes few
+    kernels; a `UNet`'s become channels-last too. Under `torch.distributed`, pass the bare
     model: all ranks start from the first one's weights, and average their gradients and losses.
     """
 
@@ -73,55 +72,45 @@ class TrainStep:
         if isinstance(model, UNet):
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-        sizes = [-(-p.numel() // _ALIGNMENT) * _ALIGNMENT for p in self._parameters.values()]
-        self._offsets = list(accumulate(sizes, initial=0))
-        total = -(-self._offsets[-1] // _ROW) * _ROW
-        self._weights, self._gradient, self._mean, self._square = (
-            torch.zeros(total, dtype=torch.float32, device=self.device) for _ in range(4)
-        )
-        for name, view in self._views(self._weights).items():
-            self._parameters[name].data = view.copy_(self._parameters[name].detach())
+        config, stock = self.config, is_stock(model)
+        dtype = PRECISIONS[config.precision] if stock and not config.compile else torch.float32
+        # Backward gives the matrices' gradients in half precision; only a sum of them needs more.
+        summed = config.accumulation > 1 or self._distributed
+        self._optimizer = FlatAdamW(self._parameters, torch.float32 if summed else dtype)
+        weights = self._optimizer.weights
         if self._distributed:
             frozen = [p.detach() for p in model.parameters() if not p.requires_grad]
-            for tensor in (self._weights, *frozen, *model.buffers()):
+            for tensor in (weights, *frozen, *model.buffers()):
                 shared = tensor.contiguous()
                 dist.broadcast(shared, 0)
                 tensor.copy_(shared)
-        self._ema = self._weights.clone()
-        self._gradients = list(self._views(self._gradient).values())
-        self._updates = torch.zeros((), dtype=torch.int64, device=self.device)
+            self._optimizer.ema.copy_(weights)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=self.device)
-        self._loss_scale = self._weights.new_full((), _FIRST_LOSS_SCALE)
+        self._loss_scale = weights.new_full((), _FIRST_LOSS_SCALE)
 
-        self._network: Model = model
-        self._leaves: list[Tensor] = list(self._parameters.values())
+        self._network: Model = torch.compile(model, dynamic=False) if config.compile else model
+        self._leaves: dict[str, Tensor] = dict(self._parameters)
         self._half: Tensor | None = None
-        stock = is_stock(model)
-        if self.config.compile:
-            self._network = torch.compile(model, dynamic=False)
-        elif stock and self.config.precision != "fp32":
-            self._cast_together()
-        graphs = stock if self.config.graphs is None else self.config.graphs
+        if dtype != torch.float32:
+            self._cast_together(dtype)
+        graphs = stock if config.graphs is None else config.graphs
         self._graphs = Graphs(self.device) if graphs and self.device.type == "cuda" else None
 
-    def _views(self, flat: Tensor) -> dict[str, Tensor]:
-        """`flat`, cut up like the parameters."""
-        return {
-            name: flat.as_strided(p.shape, torch.empty_like(p, device="meta").stride(), offset)
-            for (name, p), offset in zip(self._parameters.items(), self._offsets, strict=False)
-        }
+    def _cast_together(self, dtype: torch.dtype) -> None:
+        """Has the UNet read its matrices from one half-precision buffer, cast in one kernel.
 
-    def _cast_together(self) -> None:
-        """Has the UNet read its matrices from one half-precision buffer, cast in one kernel."""
+        Where their gradients stay in half precision, each takes the place of its matrix.
+        """
         assert isinstance(self.model, UNet)
-        self._half = torch.empty_like(self._weights, dtype=PRECISIONS[self.config.precision])
-        stand_ins: dict[Tensor, Tensor] = {
-            self._parameters[name]: view.data.requires_grad_()
-            for name, view in self._views(self._half).items()
-            if view.dim() > 1
-        }
-        self._leaves = [stand_ins.get(leaf, leaf) for leaf in self._leaves]
-        self._network = partial(self.model.run, Weights(self._half.dtype, stand_ins))
+        optimizer, buffer = self._optimizer, self._optimizer.gradient_buffers[0]
+        shared = buffer.dtype == dtype
+        self._half = buffer if shared else buffer.new_empty(optimizer.matrix_count, dtype=dtype)
+        for name, view in optimizer.views(self._half).items():
+            self._leaves[name] = leaf = view.data.requires_grad_()
+            if shared and view.numel() >= _LARGE_MATRIX:
+                leaf.register_hook(view.copy_)
+        stand_ins: dict[Tensor, Tensor] = {p: self._leaves[n] for n, p in self._parameters.items()}
+        self._network = partial(self.model.run, Weights(dtype, stand_ins))
 
     def __call__(
         self, images: Tensor, labels: Tensor | None, stage: int, lr: float
@@ -142,7 +131,7 @@ class TrainStep:
             size = images.numel() >> 2 * stage
             loss = self._graphs(self._backward, (images, labels), (stage,), size).clone()
         if self._distributed:
-            dist.all_reduce(self._gradient)
+            dist.all_reduce(self._optimizer.gradient_buffers[0])
             dist.all_reduce(loss)
         return loss, self._update(lr)
 
@@ -156,7 +145,7 @@ class TrainStep:
             )
         if not 0 <= lr < float("inf"):
             raise ValueError(f"lr must be finite and not negative, got {lr}")
-        if next(iter(self._parameters.values())).data_ptr() != self._weights.data_ptr():
+        if not self._optimizer.holds_the_parameters():
             raise ValueError("the model was moved or cast after this TrainStep was made")
 
     @torch.enable_grad()
@@ -164,7 +153,7 @@ class TrainStep:
         """Fills the gradient, and returns the loss: this rank's share of each."""
         config = self.config
         if self._half is not None:
-            self._half.copy_(self._weights)
+            self._half.copy_(self._optimizer.weights[: len(self._half)])
         null_label = getattr(self.model, "null_label", None)
         if labels is not None and null_label is not None and config.label_dropout:
             dropped = torch.rand(labels.shape, device=self.device) < config.label_dropout
@@ -179,44 +168,23 @@ class TrainStep:
                 loss = self.process.loss(self._network, piece, stage=stage, **extra)  # type: ignore[arg-type]
             loss = loss * (len(piece) / count)
             scaled = loss * self._loss_scale if config.precision == "fp16" else loss
-            gradients = torch.autograd.grad(scaled, self._leaves, materialize_grads=True)
-            copy_all(self._gradients, gradients, add=start > 0)
-            del gradients  # before the next piece needs the memory
+            self._differentiate(scaled, add=start > 0)
             losses.append(loss.detach())
             start += len(piece)
         return sum(losses[1:], losses[0])
 
+    def _differentiate(self, loss: Tensor, *, add: bool) -> None:
+        found = torch.autograd.grad(loss, list(self._leaves.values()), materialize_grads=True)
+        pairs = zip(self._optimizer.gradients.values(), found, strict=True)
+        left = [(place, new) for place, new in pairs if place.data_ptr() != new.data_ptr()]
+        copy_all((place for place, _ in left), (new for _, new in left), add=add)
+
     def _update(self, lr: float) -> Tensor:
         config = self.config
         scale = self._loss_scale if config.precision == "fp16" else None
-        # Row by row, the sum is accurate, and does not depend on the number of threads.
-        norm = self._gradient.view(-1, _ROW).norm(dim=1).norm()
-        skipped = ~norm.isfinite()
-        divisor = scale
-        if config.clip_norm:
-            divisor = (norm / config.clip_norm).clamp(min=1 if scale is None else scale)
-        adamw(
-            [self._weights],
-            [self._gradient],
-            [self._mean],
-            [self._square],
-            [],
-            [self._updates.float()],
-            fused=True,
-            grad_scale=divisor,
-            found_inf=skipped.float(),
-            amsgrad=False,
-            beta1=config.betas[0],
-            beta2=config.betas[1],
-            lr=lr,
-            weight_decay=config.weight_decay,
-            eps=1e-8,
-            maximize=False,
+        skipped = self._optimizer.update(
+            lr, config.betas, config.weight_decay, config.clip_norm, config.ema_decay, scale
         )
-        self._updates += ~skipped
-        # The decay is (1 + n) / (10 + n) at first, so that the average forgets the initial weights.
-        rate = (9 / (10 + self._updates)).clamp(min=1 - config.ema_decay)
-        self._ema.lerp_(self._weights, rate * ~skipped)
         if scale is not None:
             torch._amp_update_scale_(
                 scale, self._good_steps, skipped.float(), 2.0, 0.5, _LOSS_SCALE_PATIENCE
@@ -225,11 +193,8 @@ class TrainStep:
 
     def _state(self) -> dict[str, Tensor]:
         state = {f"model.{name}": value for name, value in self.model.state_dict().items()}
-        flats = {"ema": self._ema, "exp_avg": self._mean, "exp_avg_sq": self._square}
-        for prefix, flat in flats.items():
-            state |= {f"{prefix}.{name}": view for name, view in self._views(flat).items()}
-        counters = {"updates": self._updates, "good_steps": self._good_steps}
-        return state | counters | {"loss_scale": self._loss_scale}
+        scaling = {"good_steps": self._good_steps, "loss_scale": self._loss_scale}
+        return state | self._optimizer.state() | scaling
 
     def state_dict(self) -> dict[str, Tensor]:
         """All that a resumed run needs, as contiguous copies on the CPU."""
@@ -254,7 +219,8 @@ class TrainStep:
 
     def ema_state_dict(self) -> dict[str, Tensor]:
         """A copy of the model's state with the averaged weights, on the model's device."""
-        averages = {self._parameters[name]: v for name, v in self._views(self._ema).items()}
+        views = self._optimizer.views(self._optimizer.ema)
+        averages = {self._parameters[name]: view for name, view in views.items()}
         return {
             name: averages.get(value, value).detach().clone(memory_format=torch.contiguous_format)
             for name, value in self.model.state_dict(keep_vars=True).items()
