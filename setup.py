@@ -36,6 +36,7 @@ setup(
     ext_modules=[
         Extension("dvdp_kernels._cpu", []),
         Extension("dvdp_kernels._group_norm", []),
+        Extension("dvdp_kernels._winograd", []),
         Extension("dvdp_kernels._cuda", [], optional=True),
     ],
     cmdclass={"build_ext": CMakeBuild},

@@ -106,7 +106,9 @@ def test_hooked_and_replaced_layers_are_called():
     assert not is_stock(unet)
 
 
-def test_compiles_without_a_break():
+def test_compiles_without_a_break(monkeypatch):
+    # A compiler sees torch's convolution, so the eager side must use it too.
+    monkeypatch.setattr("dvdp_kernels.winograd.kernel_for", lambda dtype: None)
     unet, (u, t, labels) = random_unet(classes=3, multipliers=(1, 2), attention_levels=()), inputs()
     compiled = torch.compile(unet, backend="aot_eager", fullgraph=True)
     grads = [torch.autograd.grad(f(u, t, labels), unet.stem.weight, u) for f in (compiled, unet)]

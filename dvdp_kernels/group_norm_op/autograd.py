@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import winograd
 from ..layout import arithmetic_dtype
 from . import kernels, reference
 from .operands import Operands, Options, check, ready, ready_image
@@ -45,6 +46,13 @@ def _convolve_backward(grad: Tensor, y: Tensor, weight: Tensor, index: int) -> T
         grad, y, weight, None, (1, 1), _padding(weight), (1, 1), False, (0, 0), 1, wanted
     )
     return grads[index]
+
+
+def _winograd_kernel(image: Tensor, weight: Tensor) -> str | None:
+    plain = type(image) is Tensor and image.is_cpu and weight.is_cpu
+    if not plain or _is_transformed(image) or not winograd.serves(image.shape, weight.shape):
+        return None
+    return winograd.kernel_for(image.dtype)
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[Operands, Options]:
@@ -168,7 +176,11 @@ class Eager(torch.autograd.Function):
         operands = Operands(*tensors)
         y, total, statistics = kernels.forward(operands, options)
         _save(ctx, operands, options, total, statistics, conv_weight)
-        return y if conv_weight is None else convolve(y, conv_weight), total
+        if conv_weight is None:
+            return y, total
+        if kernel := _winograd_kernel(y, conv_weight):
+            return winograd.Filters(conv_weight, kernel)(y), total
+        return convolve(y, conv_weight), total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, sum_grad: Tensor | None) -> Any:
@@ -177,6 +189,8 @@ class Eager(torch.autograd.Function):
         x, y_grad = operands.x, grad
         if grad is None:
             y_grad = torch.zeros_like(x)
+        elif conv_weight is not None and (kernel := _winograd_kernel(grad, conv_weight)):
+            y_grad = winograd.Filters(conv_weight, kernel, adjoint=True)(grad)
         elif conv_weight is not None:
             y_grad = _convolve_backward(grad, x, conv_weight, 0)
         assert y_grad is not None

@@ -14,7 +14,8 @@ import dvdp_kernels as dk
 from dvdp.cuda_graphs import Graphs
 from dvdp.denoiser import Guided, Model, predict
 from dvdp.unet import UNet, is_stock
-from dvdp.unet_weights import FrozenWeights, is_hooked
+from dvdp.unet_frozen import FrozenWeights, freeze
+from dvdp.unet_weights import is_hooked
 
 Denoiser = Callable[[Tensor, int], Tensor]
 
@@ -70,7 +71,7 @@ def _session(unet: UNet, u: Tensor, variant: Any) -> _Session:
     dtype = unet.compute_dtype()
     # A graph's buffers serve one caller at a time, and a process can capture only one at a time.
     if not u.is_cuda or threading.current_thread() is not threading.main_thread():
-        return _Session((), FrozenWeights(dtype, unet), None)
+        return _Session((), freeze(unet, dtype), None)
     key = (
         variant,
         u.shape,
@@ -88,7 +89,7 @@ def _session(unet: UNet, u: Tensor, variant: Any) -> _Session:
         _sessions[unet].weights.refresh()
     else:
         _sessions.pop(unet, None)
-        _sessions[unet] = _Session(key, FrozenWeights(dtype, unet), Graphs(u.device))
+        _sessions[unet] = _Session(key, freeze(unet, dtype), Graphs(u.device))
     return _sessions[unet]
 
 

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dvdp_kernels as dk
-from dvdp_kernels.group_norm_op.kernels import add_up
 
 
 class Stream(NamedTuple):
@@ -46,7 +45,7 @@ def copy_all(targets: Iterable[Tensor], sources: Iterable[Tensor], *, add: bool 
         (torch._foreach_add_ if add else torch._foreach_copy_)(to, of)
 
 
-def _channels_last(x: Tensor) -> Tensor:
+def channels_last(x: Tensor) -> Tensor:
     if torch._C._are_functorch_transforms_active():  # vmap knows no memory formats
         return x
     return x.to(memory_format=torch.channels_last)
@@ -66,7 +65,7 @@ class Weights:
         tensor: Tensor = self.read(parameter)
         if tensor.dtype is not self.dtype:
             tensor = tensor.to(self.dtype)
-        return _channels_last(tensor) if tensor.dim() == 4 else tensor
+        return channels_last(tensor) if tensor.dim() == 4 else tensor
 
     def total(self, h: Stream) -> Tensor:
         x = h.x if h.residual is None else h.x + h.residual
@@ -83,17 +82,15 @@ class Weights:
     def convolve(self, layer: Any, x: Tensor) -> Stream:
         if _is_custom(layer):
             return Stream(layer(x))
-        return Stream(_channels_last(self._convolve(layer, x)), self.read(layer.bias))
-
-    def _convolve(self, layer: Any, x: Tensor) -> Tensor:
-        return F.conv2d(x, self.cast(layer.weight), None, layer.stride, layer.padding)
+        y = F.conv2d(x, self.cast(layer.weight), None, layer.stride, layer.padding)
+        return Stream(channels_last(y), self.read(layer.bias))
 
     def enlarge(self, layer: Any, x: Tensor) -> Stream:
         """Nearest upsampling, then `layer`, at 4/9 of the arithmetic."""
         if _is_custom(layer):
             return Stream(layer(F.interpolate(x, scale_factor=2.0)))
         y = self._spread(x, self._fold(layer.weight))
-        return Stream(_channels_last(y), self.read(layer.bias))
+        return Stream(channels_last(y), self.read(layer.bias))
 
     def _spread(self, x: Tensor, folded: Tensor) -> Tensor:
         return F.conv_transpose2d(x, folded, stride=2, padding=1)
@@ -133,83 +130,3 @@ class Weights:
         if conv is None or fused:
             return Stream(y, self.read(conv.bias) if fused else None), total
         return self.convolve(conv, y), total
-
-
-def _onednn_serves(dtype: torch.dtype) -> bool:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return False
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return dtype == torch.float32
-
-
-class FrozenWeights(Weights):
-    """A snapshot for inference: cast, laid out and folded once, at addresses that never change."""
-
-    def __init__(self, dtype: torch.dtype, model: nn.Module) -> None:
-        super().__init__(dtype)
-        self._derived: dict[Tensor, Tensor] = {}
-        for layer in model.modules():
-            for parameter in layer.parameters(recurse=False):
-                is_matrix = parameter.dim() > 1 or isinstance(layer, nn.Linear)
-                self.stand_ins[parameter] = torch.empty_like(
-                    parameter,
-                    dtype=dtype if is_matrix else torch.promote_types(dtype, torch.float32),
-                    memory_format=(
-                        torch.channels_last if parameter.dim() == 4 else torch.contiguous_format
-                    ),
-                )
-        self._packed: dict[Tensor, tuple[torch.Size, Any]] = {}
-        self._packs = all(p.is_cpu for p in self.stand_ins) and _onednn_serves(dtype)
-        self.refresh()
-
-    def refresh(self) -> None:
-        copy_all(self.stand_ins.values(), self.stand_ins)
-        for parameter, folded in self._derived.items():
-            folded.copy_(super()._fold(parameter))
-        self._packed.clear()
-        self._seen = self._versions()
-
-    def _versions(self) -> list[int]:
-        return [0 if p.is_inference() else p._version for p in self.stand_ins]
-
-    def is_stale(self) -> bool:
-        """Whether torch has recorded a change to a parameter since the snapshot."""
-        return self._seen != self._versions()
-
-    def _convolve(self, layer: Any, x: Tensor) -> Tensor:
-        if not self._packs:
-            return super()._convolve(layer, x)
-        mkldnn, geometry = torch.ops.mkldnn, (layer.padding, layer.stride, (1, 1), 1)
-        operations = (mkldnn._reorder_convolution_weight, mkldnn._convolution_pointwise)
-        return self._run_packed(*operations, x, self.read(layer.weight), geometry)
-
-    def _run_packed(self, pack: Any, run: Any, x: Tensor, weight: Tensor, geometry: Any) -> Tensor:
-        """oneDNN would lay the weight out anew on each call: half the time of a small image."""
-        shape, packed = self._packed.get(weight, (None, None))
-        if shape != x.shape:
-            packed = pack(weight, *geometry, x.shape)
-            self._packed[weight] = x.shape, packed
-        return run(x, packed, None, *geometry, "none", [], "")  # type: ignore[no-any-return]
-
-    def _fold(self, parameter: Tensor) -> Tensor:
-        if parameter not in self._derived:
-            self._derived[parameter] = super()._fold(parameter)
-        return self._derived[parameter]
-
-    def _spread(self, x: Tensor, folded: Tensor) -> Tensor:
-        if self._packs:
-            pack = torch.ops.mkldnn._reorder_convolution_transpose_weight
-            run = torch.ops.mkldnn._convolution_transpose_pointwise
-            return self._run_packed(pack, run, x, folded, ((1, 1), (0, 0), (2, 2), (1, 1), 1))
-        if not x.is_cuda:
-            return super()._spread(x, folded)
-        # Some of cuDNN's transposed convolutions add in any order; a seed must give one image.
-        cudnn: Any = torch.backends.cudnn
-        geometry = ((2, 2), (1, 1), (1, 1), True, (0, 0), 1)
-        flags = (cudnn.benchmark, True, cudnn.enabled, cudnn.conv.fp32_precision == "tf32")
-        return torch._convolution(x, folded, None, *geometry, *flags)
-
-    def total(self, h: Stream) -> Tensor:
-        total = None if h.residual is None else add_up(*h)
-        return super().total(h) if total is None else total

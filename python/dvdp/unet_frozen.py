@@ -1,0 +1,148 @@
+"""The UNet's weights for inference: cast, laid out and folded once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dvdp.unet_weights import Stream, Weights, channels_last, copy_all
+from dvdp_kernels import winograd
+from dvdp_kernels.group_norm_op import kernels
+from dvdp_kernels.group_norm_op.operands import Operands, Options, ready
+
+Convolution = Callable[[Tensor], Tensor]
+
+
+def freeze(model: nn.Module, dtype: torch.dtype) -> "FrozenWeights":
+    on_cpu = all(parameter.is_cpu for parameter in model.parameters())
+    return (PackedWeights if on_cpu and _onednn_serves(dtype) else FrozenWeights)(dtype, model)
+
+
+def _onednn_serves(dtype: torch.dtype) -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32
+
+
+class FrozenWeights(Weights):
+    """A snapshot at addresses that never change, so that a graph can replay it."""
+
+    _not_copied: tuple[type, ...] = ()
+
+    def __init__(self, dtype: torch.dtype, model: nn.Module) -> None:
+        super().__init__(dtype)
+        self._parameters = list(model.parameters())
+        self._folded: dict[Tensor, Tensor] = {}
+        for layer in model.modules():
+            for parameter in layer.parameters(recurse=False):
+                if parameter.dim() > 1 and isinstance(layer, self._not_copied):
+                    continue
+                is_matrix = parameter.dim() > 1 or isinstance(layer, nn.Linear)
+                self.stand_ins[parameter] = torch.empty_like(
+                    parameter,
+                    dtype=dtype if is_matrix else torch.promote_types(dtype, torch.float32),
+                    memory_format=(
+                        torch.channels_last if parameter.dim() == 4 else torch.contiguous_format
+                    ),
+                )
+        self.refresh()
+
+    def refresh(self) -> None:
+        copy_all(self.stand_ins.values(), self.stand_ins)
+        for parameter, folded in self._folded.items():
+            folded.copy_(super()._fold(parameter))
+        self._seen = self._versions()
+
+    def _versions(self) -> list[int]:
+        return [0 if p.is_inference() else p._version for p in self._parameters]
+
+    def is_stale(self) -> bool:
+        """Whether torch has recorded a change to a parameter since the snapshot."""
+        return self._seen != self._versions()
+
+    def _fold(self, parameter: Tensor) -> Tensor:
+        if parameter not in self._folded:
+            self._folded[parameter] = super()._fold(parameter)
+        return self._folded[parameter]
+
+    def _spread(self, x: Tensor, folded: Tensor) -> Tensor:
+        if not x.is_cuda:
+            return super()._spread(x, folded)
+        # Some of cuDNN's transposed convolutions add in any order; a seed must give one image.
+        cudnn: Any = torch.backends.cudnn
+        geometry = ((2, 2), (1, 1), (1, 1), True, (0, 0), 1)
+        flags = (cudnn.benchmark, True, cudnn.enabled, cudnn.conv.fp32_precision == "tf32")
+        return torch._convolution(x, folded, None, *geometry, *flags)
+
+    def total(self, h: Stream) -> Tensor:
+        total = None if h.residual is None else kernels.add_up(*h)
+        return super().total(h) if total is None else total
+
+
+class PackedWeights(FrozenWeights):
+    """For a CPU. Each layer is prepared at its first call on a shape, and then only launched.
+
+    At small sizes, laying filters out and checking arguments would take as long as the arithmetic.
+    """
+
+    _not_copied = (nn.Conv2d,)
+
+    def refresh(self) -> None:
+        super().refresh()
+        self._convolutions: dict[nn.Module, tuple[torch.Size, Convolution, Tensor | None]] = {}
+        self._norms: dict[tuple[nn.Module, torch.Size], tuple[Tensor, Tensor, Options]] = {}
+
+    def convolve(self, layer: Any, x: Tensor) -> Stream:
+        return self._run(layer, x, self._pack)
+
+    def enlarge(self, layer: Any, x: Tensor) -> Stream:
+        return self._run(layer, x, self._pack_folded)
+
+    def _run(self, layer: Any, x: Tensor, pack: Callable[[Any, torch.Size], Convolution]) -> Stream:
+        known = self._convolutions.get(layer)
+        if known is None or known[0] != x.shape:
+            known = x.shape, pack(layer, x.shape), self.read(layer.bias)
+            self._convolutions[layer] = known
+        return Stream(known[1](x), known[2])
+
+    def _pack(self, layer: Any, shape: torch.Size) -> Convolution:
+        kernel, same = winograd.kernel_for(self.dtype), layer.stride == layer.padding == (1, 1)
+        if kernel and same and winograd.serves(shape, layer.weight.shape):
+            before = self._convolutions.get(layer, (None, None))[1]
+            if isinstance(before, winograd.Filters):  # They serve every size.
+                return before
+            return winograd.Filters(layer.weight, kernel)
+        mkldnn, geometry = torch.ops.mkldnn, (layer.padding, layer.stride, (1, 1), 1)
+        packed = mkldnn._reorder_convolution_weight(self.cast(layer.weight), *geometry, shape)
+        return _bind(mkldnn._convolution_pointwise.default, packed, geometry)
+
+    def _pack_folded(self, layer: Any, shape: torch.Size) -> Convolution:
+        mkldnn, geometry = torch.ops.mkldnn, ((1, 1), (0, 0), (2, 2), (1, 1), 1)
+        folded = self._fold(layer.weight)
+        packed = mkldnn._reorder_convolution_transpose_weight(folded, *geometry, shape)
+        return _bind(mkldnn._convolution_transpose_pointwise.default, packed, geometry)
+
+    def normalise(
+        self, norm: Any, h: Stream, conv: Any = None, *, keep: bool = False, **options: Any
+    ) -> tuple[Stream, Any]:
+        known = self._norms.get((norm, h.x.shape))
+        weight, bias = known[:2] if known else (self.read(norm.weight), self.read(norm.bias))
+        skip, scale, shift = options.get("skip"), options.get("scale"), options.get("shift")
+        operands = Operands(h.x, h.residual, skip, h.bias, weight, bias, scale, shift, None)
+        if known:
+            y, total, _ = kernels.forward(operands, known[2])
+            return Stream(y) if conv is None else self.convolve(conv, y), total
+        result = super().normalise(norm, h, conv, keep=keep, **options)
+        # That call has checked these operands, and later ones will be laid out as they are.
+        if all(a is b for a, b in zip(operands, ready(operands), strict=True)):
+            summed = keep or h.residual is not None or skip is not None
+            settings = Options(norm.num_groups, norm.eps, options.get("silu", False), 0.0, summed)
+            self._norms[norm, h.x.shape] = weight, bias, settings
+        return result
+
+
+def _bind(operation: Any, packed: Tensor, geometry: tuple[Any, ...]) -> Convolution:
+    return lambda x: channels_last(operation(x, packed, None, *geometry, "none", [], ""))
