@@ -3,7 +3,8 @@
     python bench/end_to_end.py --out end_to_end.json
 
 On a GPU all rows compile at once, from empty caches, and take turns to be timed. On a CPU they run
-one after another. Rows that an existing file has and this run does not are kept.
+one after another. Rows that an existing file has and this run does not are kept. The exit status
+is 1 if a row failed, and 3 if the limit left some for `--resume`.
 """
 
 import argparse
@@ -27,9 +28,11 @@ import torch
 
 import dvdp_kernels as dk
 import end_to_end_jobs as jobs
+from end_to_end_report import is_finished
 from end_to_end_turns import Turns
 from machine import describe_machine
 
+SIDES = ("ours", "diffusers")
 # Preset, side and batch. The preset's batch at 1024 would not fit the peer on one GPU.
 SIZES = {
     "cuda": [
@@ -42,6 +45,7 @@ SIZES = {
 }
 # What the jobs hold on a GPU while they compile, before they ask for memory.
 RESIDENT_GIGABYTES = 22
+OUT_OF_TIME = "out of time"
 
 
 def cases(device: torch.device, patterns: list[str]) -> list[jobs.Case]:
@@ -80,9 +84,8 @@ def main() -> int:
         "--device", choices=SIZES, default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--rows", nargs="+", default=["*"], help="patterns such as 'train-32-*'")
-    parser.add_argument(
-        "--sides", nargs="+", choices=("ours", "diffusers"), default=["ours", "diffusers"]
-    )
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--resume", action="store_true", help="skip the rows that --out has whole")
     parser.add_argument(
         "--limit", type=float, help="seconds after which unfinished rows are left out"
     )
@@ -92,13 +95,14 @@ def main() -> int:
     report = {"format": 1, "machine": {}, "rows": {}}
     if options.out.exists():
         report = json.loads(options.out.read_text())
-    waiting = [
-        (s, c) for c in cases(torch.device(options.device), options.rows) for s in options.sides
-    ]
-    if not waiting:
+    chosen = cases(torch.device(options.device), options.rows)
+    if not chosen:
         parser.error(f"no row matches {options.rows}")
+    if options.resume:
+        chosen = [case for case in chosen if not is_finished(report["rows"].get(case.name, {}))]
+    waiting = [(side, case) for case in chosen for side in options.sides]
     at_once = len(waiting) if options.device == "cuda" else 1
-    context, running, failed = multiprocessing.get_context("fork"), {}, False
+    context, running, errors = multiprocessing.get_context("fork"), {}, set()
     results = context.SimpleQueue()
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -113,16 +117,17 @@ def main() -> int:
                 case, side, result, machine = results.get()
             elif ended:
                 (side, case), machine = ended[0], {}
-                result = {"error": "out of time" if late else "the process died"}
+                result = {"error": OUT_OF_TIME if late else "the process died"}
             elif late:
-                return 1
+                errors.add(OUT_OF_TIME)
+                break
             else:
                 time.sleep(0.1)
                 continue
             process = running.pop((side, case))
             process.kill()
             process.join()
-            failed |= "error" in result
+            errors.add(result.get("error"))
             report["machine"] |= machine
             row = {"task": case.task, "preset": case.preset, "side": case.side, "batch": case.batch}
             row |= {"calls": case.calls, "dtype": str(case.dtype), side: result}
@@ -132,7 +137,12 @@ def main() -> int:
                 n: round(v.get("images_per_s", 0), 3) for n, v in result.get("variants", {}).items()
             }
             print(case.name, side, result.get("error", speeds), flush=True)
-    return int(failed)
+    if errors - {None, OUT_OF_TIME}:
+        return 1
+    if OUT_OF_TIME in errors:
+        print("the time ran out; run again for the rows that are left (--resume)")
+        return 3
+    return 0
 
 
 if __name__ == "__main__":

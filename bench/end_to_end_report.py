@@ -19,6 +19,10 @@ TARGETS = {
 }
 
 
+def is_finished(row: dict[str, Any]) -> bool:
+    return all("variants" in row.get(side, {}) for side in ("ours", "diffusers"))
+
+
 class Row:
     def __init__(self, stored: dict[str, Any]) -> None:
         self.task, self.side, self.batch = stored["task"], stored["side"], stored["batch"]
@@ -108,7 +112,7 @@ def section(path: Path) -> tuple[str, str, list[Row]]:
     """The hardware of a result file, its tables, and its finished rows."""
     report = json.loads(path.read_text())
     machine, stored = report["machine"], report["rows"]
-    missing = [name for name, row in stored.items() if "error" in row["ours"] | row["diffusers"]]
+    missing = [name for name, row in stored.items() if not is_finished(row)]
     rows = [Row(row) for name, row in stored.items() if name not in missing]
     rows.sort(key=lambda row: (row.task, row.side, row.batch))
     parts = [

@@ -1,7 +1,8 @@
 """Builds, tests and benchmarks on a GPU machine, offline, and writes the results as JSON.
 
 Each part ends within eight minutes on 16 cores. `ops` runs the GPU tests, compute-sanitizer and
-the op benchmark; `end-to-end` times sampling and training against diffusers.
+the op benchmark; `end-to-end` times sampling and training against diffusers, and when run again
+takes the rows that it had no time for.
 """
 
 import argparse
@@ -122,6 +123,7 @@ def main() -> None:
                 steps.out / "end_to_end.json",
                 "--limit",
                 limit,
+                "--resume",
             ]
             steps.run("end to end", [sys.executable, *script])
     report = {"machine": machine, "steps": steps.outcomes}

@@ -1,6 +1,9 @@
 """The end-to-end benchmark's two sides, its locks and its page. Nothing here is timed."""
 
+import json
 import shutil
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -46,3 +49,15 @@ def test_the_page_shows_the_stored_results(tmp_path):
     page = shutil.copy(report.PAGE, tmp_path / "speed.md")
     report.write(page)
     assert page.read_text() == report.PAGE.read_text()
+
+
+def test_a_run_out_of_time_is_resumed(tmp_path):
+    stored = json.loads((report.ROOT / "bench" / "results" / "end_to_end-h100.json").read_text())
+    out = tmp_path / "results.json"
+    out.write_text(json.dumps(stored))
+    del stored["rows"]["train-32-1"]["ours"]
+    command = [sys.executable, report.ROOT / "bench" / "end_to_end.py", "--out", out]
+    command += ["--device", "cpu", "--rows", "train-32-1", "--resume", "--limit", "0.001"]
+    assert subprocess.run(command).returncode == 0
+    out.write_text(json.dumps(stored))
+    assert subprocess.run(command).returncode == 3
