@@ -10,8 +10,6 @@ from . import backends
 from .backends import native
 
 _CHANNEL_MULTIPLE = 16
-# A smaller image is bound by reading the filters, which the transform makes 16/9 as large.
-_FEWEST_PIXELS = 64
 
 
 @functools.cache
@@ -35,9 +33,7 @@ def kernel_for(dtype: torch.dtype) -> str | None:
 
 
 def serves(x_shape: torch.Size, weight_shape: torch.Size) -> bool:
-    """The batch has no say, so that an image's result does not depend on it."""
-    height, width = x_shape[2:]
-    return _fits(weight_shape) and height % 2 == width % 2 == 0 and height * width >= _FEWEST_PIXELS
+    return _fits(weight_shape) and x_shape[2] % 2 == x_shape[3] % 2 == 0
 
 
 def _fits(shape: torch.Size) -> bool:

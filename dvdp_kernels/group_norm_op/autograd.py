@@ -13,6 +13,8 @@ from . import kernels, reference
 from .operands import Operands, Options, check, ready, ready_image
 
 _COUNT = len(Operands._fields)
+# A smaller image does not repay transforming the filters for one use.
+_FEWEST_WINOGRAD_PIXELS = 64
 _ARGUMENTS = (
     "Tensor x, Tensor? residual, Tensor? skip, Tensor? x_bias, Tensor? weight, Tensor? bias, "
     "Tensor? scale, Tensor? shift, Tensor? dropout_seed, "
@@ -52,7 +54,9 @@ def _winograd_kernel(image: Tensor, weight: Tensor) -> str | None:
     plain = type(image) is Tensor and image.is_cpu and weight.is_cpu
     if not plain or _is_transformed(image) or not winograd.serves(image.shape, weight.shape):
         return None
-    return winograd.kernel_for(image.dtype)
+    # The batch has no say, so that an image's result does not depend on it.
+    pays = image.shape[2] * image.shape[3] >= _FEWEST_WINOGRAD_PIXELS
+    return winograd.kernel_for(image.dtype) if pays else None
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[Operands, Options]:

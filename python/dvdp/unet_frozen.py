@@ -94,6 +94,16 @@ class PackedWeights(FrozenWeights):
         super().refresh()
         self._convolutions: dict[nn.Module, tuple[torch.Size, Convolution, Tensor | None]] = {}
         self._norms: dict[tuple[nn.Module, torch.Size], tuple[Tensor, Tensor, Options]] = {}
+        self._linears: dict[nn.Module, Tensor] = {}
+
+    def linear(self, layer: Any, x: Tensor) -> Tensor:
+        if x.dim() == 2:  # The embeddings' matrices are large, and may be used just once.
+            return super().linear(layer, x)
+        mkldnn = torch.ops.mkldnn
+        if layer not in self._linears:
+            self._linears[layer] = mkldnn._reorder_linear_weight(self.read(layer.weight))
+        packed, bias = self._linears[layer], self.read(layer.bias)
+        return mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")  # type: ignore[no-any-return]
 
     def convolve(self, layer: Any, x: Tensor) -> Stream:
         return self._run(layer, x, self._pack)
