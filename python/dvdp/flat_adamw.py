@@ -80,12 +80,19 @@ class FlatAdamW:
     ) -> Tensor:
         """Uses up the gradients. Returns whether they were not finite, and so changed nothing."""
         pieces = list(self._pieces())
+        first = pieces[0][1]
+        # One buffer serves all pieces: on a CPU a fresh one costs more than filling it.
+        room = self.weights.new_empty(0 if first.dtype == torch.float32 else len(first))
+
+        def widened(piece: Tensor) -> Tensor:
+            return piece if piece.dtype == torch.float32 else room[: len(piece)].copy_(piece)
+
+        def row_norms(piece: Tensor) -> Tensor:
+            rows = (widened(piece) if piece.is_cpu else piece).view(-1, _ROW)
+            return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32)  # type: ignore[no-any-return]
+
         # Row by row, the sum is accurate, and does not depend on the number of threads.
-        rows = [
-            torch.linalg.vector_norm(piece.view(-1, _ROW), dim=1, dtype=torch.float32)
-            for _, piece in pieces
-        ]
-        norm = torch.cat(rows).norm()
+        norm = torch.cat([row_norms(piece) for _, piece in pieces]).norm()
         skipped = ~norm.isfinite()
         divisor, found_inf = loss_scale, skipped.float()
         if clip_norm:
@@ -98,7 +105,7 @@ class FlatAdamW:
             weights = self.weights[place]
             adamw(
                 [weights],
-                [gradient.float()],
+                [widened(gradient)],
                 [self._mean[place]],
                 [self._square[place]],
                 [],
