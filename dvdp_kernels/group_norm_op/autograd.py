@@ -51,7 +51,7 @@ def _convolve_backward(grad: Tensor, y: Tensor, weight: Tensor, index: int) -> T
 
 
 def _winograd_kernel(image: Tensor, weight: Tensor) -> str | None:
-    plain = type(image) is Tensor and image.is_cpu and weight.is_cpu
+    plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu for t in (image, weight))
     if not plain or _is_transformed(image) or not winograd.serves(image.shape, weight.shape):
         return None
     # The batch has no say, so that an image's result does not depend on it.
