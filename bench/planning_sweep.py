@@ -1,10 +1,9 @@
 """Tests the advice of `dvdp plan` against other turning points, at equal numbers of operations.
 
-python bench/planning_sweep.py gaussian DATA --out FILE.json
-python bench/planning_sweep.py trained DATA --out FILE.json [--runs FOLDER] [--most N]
+python bench/planning_sweep.py DATA --out FILE.json
 
-`gaussian` samples Gaussian images that have the data's power in each band, with their exact
-denoiser, in closed form. `trained` trains the tiny preset briefly; it resumes where it stopped.
+It samples Gaussian images that have the data's power in each band, with their exact denoiser, in
+closed form. bench/experiments.py tests the advice with trained networks.
 """
 
 import argparse
@@ -15,15 +14,14 @@ from pathlib import Path
 import numpy as np
 
 import dvdp
+from doc_tables import table
 from dvdp.networks import new_network
 from dvdp.planning import plan
 from dvdp.planning_costs import count_operations
 from dvdp.samplers import Transition
 from dvdp.schedule import COARSE, DETAIL
-from machine import describe_machine
 
 # Every candidate gets the operations of this many steps of plain DDPM.
-TRAINING_STEPS = 400
 SAMPLING_STEPS = 20
 OTHERS = [(), (100, 200), (300, 600), (600, 800)]
 
@@ -65,7 +63,7 @@ def gaussian_error(process, sampler, steps, bands):
 
 
 def fair_steps(process, costs):
-    """The most steps of training, and of sampling, that fit the budgets."""
+    """The most sampling steps that fit the budget."""
     shares = np.array(costs.sampling) / costs.sampling[0]
     per_step = np.diff(process.schedule.bounds) @ shares[: process.stages] / 1000
     steps = min(1000, int(SAMPLING_STEPS / per_step) + 2)
@@ -75,7 +73,7 @@ def fair_steps(process, costs):
 
     while cost(steps) > SAMPLING_STEPS:
         steps -= 1
-    return int(TRAINING_STEPS / shares[: process.stages].mean()), steps
+    return steps
 
 
 def gaussian_sweep(advice, costs):
@@ -86,7 +84,7 @@ def gaussian_sweep(advice, costs):
     steps = {}
     for points in dict.fromkeys([*grid, recommended]):
         process = dvdp.Process(points)
-        steps[points] = fair_steps(process, costs)[1]
+        steps[points] = fair_steps(process, costs)
         for sampler in samplers:
             errors[sampler][points] = gaussian_error(
                 process, sampler, steps[points], advice["bands"]
@@ -102,59 +100,19 @@ def gaussian_sweep(advice, costs):
     return rows
 
 
-def trained_row(data, runs, points, seed, costs):
-    training, sampling = fair_steps(dvdp.Process(points), costs)
-    folder = runs / "-".join(map(str, ("points", *points, "seed", seed)))
-    settings = {"conditional": False, "preview_every": 0, "tensorboard": False}
-    run = dvdp.train(
-        data, folder, resume=True, turning_points=points, steps=training, seed=seed, **settings
-    )
-    counts = {"count": 200, "reference_count": 400, "bound_count": 100, "bound_steps": 50}
-    scores = dvdp.evaluate(run, data, steps=sampling, bound=True, **counts)
-    return {"turning_points": list(points), "seed": seed} | scores
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("gaussian", "trained"))
     parser.add_argument("data")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--runs", type=Path, default=Path("runs/planning_sweep"))
-    parser.add_argument("--most", type=int, help="stop after this many new trainings")
     options = parser.parse_args()
 
     advice = plan(options.data, measure=False)
     network = new_network(dvdp.TrainConfig.from_preset(), advice["shape"][0], 0)
-    costs = count_operations(network, advice["shape"], len(advice["bands"]))
-    facts = {"data": Path(options.data).name, "recommended": advice["recommended"]}
-    results = json.loads(options.out.read_text()) if options.out.exists() else facts
-    if results | facts != results:
-        parser.error(f"{options.out} holds a sweep of other data or other advice")
-
-    def save():
-        options.out.parent.mkdir(parents=True, exist_ok=True)
-        options.out.write_text(
-            json.dumps(results | {"machine": describe_machine()}, indent=1) + "\n"
-        )
-
-    if options.part == "gaussian":
-        results["gaussian"] = gaussian_sweep(advice, costs)
-        save()
-    else:
-        rows = results.setdefault("trained", [])
-        done = {(tuple(row["turning_points"]), row["seed"]) for row in rows}
-        recommended = tuple(advice["recommended"])
-        jobs = dict.fromkeys([(recommended, 0), (recommended, 1), *((p, 0) for p in OTHERS)])
-        for points, seed in [job for job in jobs if job not in done][: options.most]:
-            rows.append(trained_row(options.data, options.runs, points, seed, costs))
-            save()
-    for row in results[options.part]:
-        shown = {name: v for name, v in row.items() if not isinstance(v, dict)}
-        print(
-            ", ".join(
-                f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in shown.items()
-            )
-        )
+    rows = gaussian_sweep(advice, count_operations(network, advice["shape"], len(advice["bands"])))
+    results = {"data": Path(options.data).name, "recommended": advice["recommended"]}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    options.out.write_text(json.dumps(results | {"gaussian": rows}, indent=1) + "\n")
+    print(table(list(rows[0]), [row.values() for row in rows]))
 
 
 if __name__ == "__main__":

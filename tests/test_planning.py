@@ -9,13 +9,14 @@ from PIL import Image
 import dvdp
 from dvdp.cli import main
 from dvdp.likelihood import band_energies
-from dvdp.planning import DROWNED, band_sizes, earliest_points, plan, signal_to_noise
+from dvdp.planning import band_sizes, earliest_points, plan, signal_to_noise
 from dvdp.planning_costs import StageCosts, count_operations
 from gaussian import SIDE, band_projections, exact_denoiser, marginal, wavy_model
 from planning_sweep import sampled_power
 from small_runs import random_images, write_classes
 
 NETWORK = {"size": 16, "width": 8, "multipliers": [1, 2], "device": "cpu", "batch_size": 2}
+NETWORK |= {"attenuation": "exp"}
 OPTIONS = "--size 16 --width 8 --multipliers 1 2 --batch-size 2"
 IMAGES = random_images(20, 16, 16, 3)
 POWERS = 0.02, 0.2, 3.0
@@ -63,19 +64,20 @@ def test_each_point_is_the_first_at_which_its_band_has_drowned(seed):
     powers = np.sort(10 ** np.random.default_rng(seed).uniform(-3, 0.5, 3))
     points = earliest_points(dvdp.Process(), powers)
     assert len(points) == 3
+    assert earliest_points(dvdp.Process(attenuation="linear"), powers) == points
     for level, point in enumerate(points):
-        sooner = dvdp.Process((*points[:level], point - 10))
-        assert signal_to_noise(dvdp.Process(points), level, powers[level])[-1] <= DROWNED
-        shortest = point - (0, *points)[level] == 100
-        assert shortest or signal_to_noise(sooner, level, powers[level])[-1] > DROWNED
+        unfaded = signal_to_noise(dvdp.Process(points[:level]), level, powers[level])
+        assert unfaded[point - 1] <= 0.1
+        assert point - (0, *points)[level] == 100 or unfaded[point - 11] > 0.1
 
 
 def test_the_advice_follows_the_data_the_process_and_the_network():
-    sharp, faint = (advise(images)["recommended"] for images in (IMAGES, IMAGES // 4 + 96))
+    noise = random_images(20, 32, 32, 3)
+    sharp, faint = (advise(images, size=32)["recommended"] for images in (noise, noise // 4 + 96))
     assert 0 < faint[0] < sharp[0]
-    assert advise(lambda_min=0.1)["recommended"][0] > sharp[0]
+    assert advise(noise, size=32, lambda_min=0.1)["recommended"][0] > sharp[0]
     assert len(faint) == 2
-    assert len(advise(size="16x20")["recommended"]) == 1
+    assert len(advise(size="32x36")["recommended"]) == len(advise(size=16)["recommended"]) == 1
     assert advise(multipliers=[1] * 5)["recommended"] == []
     assert advise(sample_steps=1)["recommended"] == []
 
@@ -136,7 +138,7 @@ def test_the_plot_and_the_tables_show_given_points_and_empty_bands(tmp_path, cap
     line = f"plan flat.npy {OPTIONS} --config a.toml --no-measure --plot a.png".split()
     assert main(line) == 0
     text = capsys.readouterr().out
-    for words in ("t=123", "123 456 (configured)", "-inf", "--turning-points 100 200"):
+    for words in ("t=123", "123 456 (configured)", "-inf", "--turning-points 100\n"):
         assert words in text
     assert np.asarray(Image.open("a.png").convert("L")).std() > 10
     assert main(line) == 1

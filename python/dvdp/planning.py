@@ -25,13 +25,14 @@ from dvdp.ranks import choose_device
 from dvdp.schedule import COARSE, DETAIL, TIMESTEPS, Table
 from dvdp.training import new_config
 
-# A band is dropped once its signal-to-noise ratio is this low: -50 dB.
+# A band is dropped once lambda_min of it is this far under the noise: -50 dB.
 DROWNED = 1e-5
 # Shorter stages leave a sampler too few steps to cross them.
 SHORTEST_STAGE = 100
 # A turning point must take this share off the operations of sampling.
 LEAST_SAVING = 0.1
-SMALLEST_SIDE = 4
+# A smaller stage saves little, and takes a full share of the training steps.
+SMALLEST_SIDE = 8
 _PRECISION = 10
 _MOST_TURNING_POINTS = 5
 _IMAGES, _LATENTS = 2048, 256
@@ -150,17 +151,19 @@ def signal_to_noise(process: Process, level: int, power: float) -> Table:
 
 
 def earliest_points(process: Process, powers: Table) -> tuple[int, ...]:
-    """For each band in turn, the first time at which it has drowned, if it ends there."""
+    """For each band in turn, the first time at which it has drowned.
+
+    The measure is the coarse band's noise, which does not depend on how the detail fades.
+    """
     points: tuple[int, ...] = ()
     for level, power in enumerate(powers):
         first = (points[-1] if points else 0) + SHORTEST_STAGE
-        for point in range(first, TIMESTEPS - SHORTEST_STAGE + 1, _PRECISION):
-            trial = replace(process, turning_points=(*points, point))
-            if signal_to_noise(trial, level, power)[-1] <= DROWNED:
-                points = (*points, point)
-                break
-        else:
+        times = np.arange(first, TIMESTEPS - SHORTEST_STAGE + 1, _PRECISION)
+        noise = replace(process, turning_points=points).schedule.noise[level, times, COARSE]
+        drowned = times[power * (process.lambda_min / noise) ** 2 <= DROWNED]
+        if not len(drowned):
             break
+        points = (*points, int(drowned[0]))
     return points
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from dvdp.extras import import_extra
 from dvdp.files import atomic_path
-from dvdp.planning import DROWNED
 from dvdp.schedule import TIMESTEPS
 
 _TIMES = (1, 100, 200, 400, 600, 800, TIMESTEPS)
@@ -85,7 +84,6 @@ def save_plot(plan: dict[str, Any], path: Path) -> None:
     ratios, speeds = figure.subplots(1, 2, width_ratios=(3, 2))
     for band in plan["bands"]:
         ratios.plot(np.arange(len(band["snr"])) + 1, _decibels(band["snr"]), label=_band_name(band))
-    ratios.axhline(_decibels(DROWNED), color="grey", linestyle=":", label="drowned")
     shown = next(c for c in plan["candidates"] if c["turning_points"] == plan["shown"])
     for point, nats in zip(plan["shown"], shown["discarded_nats"], strict=True):
         ratios.axvline(point, color="lightgrey", zorder=0)
