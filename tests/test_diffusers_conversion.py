@@ -34,7 +34,12 @@ def test_an_exported_run_samples_as_the_run_does(kind, tmp_path):
 
     run, generator = dvdp.load_run(tmp_path / "run", device="cpu"), seeded()
     scheduler = DVDPScheduler(
-        [500], "v_prediction", lambda_min=0.05, sampler="dpm++sde", clip_sample=kind != "latent"
+        [500],
+        "v_prediction",
+        attenuation="linear",
+        lambda_min=0.05,
+        sampler="dpm++sde",
+        clip_sample=kind != "latent",
     )
     scheduler.set_timesteps(4)
     start = torch.randn(2, run.shape[0], 4, 4, generator=generator)

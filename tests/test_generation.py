@@ -49,7 +49,7 @@ def test_an_image_depends_on_its_seed_and_number_alone(sample, tmp_path):
 def test_the_command_gives_what_the_process_gives(run, sample, tmp_path, sampler):
     options = f"--sampler {sampler} --steps 6 --spacing quadratic --class dog --guidance 2.5"
     assert sample(f"--out a --count 2 --seed 3 {options}") == 0
-    expected = dvdp.Process((500,), "v").sample(
+    expected = dvdp.Process((500,), "v", "linear").sample(
         dvdp.Guided(dvdp.load_run(run, device="cpu").model, 2.5),
         (2, 3, 8, 8),
         sampler=sampler,

@@ -1,4 +1,4 @@
-"""Named training settings: the paper's, and a small one to start with."""
+"""Named training settings: the paper's, and a small one that won in docs/experiments.md."""
 
 from dataclasses import asdict
 from typing import Any
@@ -10,6 +10,8 @@ _LARGE_IMAGES = _PAPER | {"size": 256, "batch_size": 24, "lr": 1e-4}
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {
         "size": 32,
+        "turning_points": (150, 350),
+        "attenuation": "linear",
         "prediction": "v",
         "batch_size": 32,
         "steps": 5000,
