@@ -21,7 +21,6 @@ from dvdp.progress import progress_bar, say
 
 # Of the file that torch-fidelity and pytorch-fid both publish: TensorFlow's 2015 Inception.
 CANONICAL_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
-_DINOV2_SIDE = 224
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CACHE_FORMAT = 1  # part of each entry's name; raise it when the same input gives other features
 _BATCH = {"cpu": 8, "cuda": 128}
@@ -100,10 +99,13 @@ def load_features(source: str | os.PathLike[str], device: torch.device) -> Featu
             return _inception(None, device)
         if path.is_file() or path.suffix in (".pth", ".pt"):
             return _inception(path, device)
-        return _dinov2(str(path) if path.is_dir() else str(source), device)
+        return dinov2(str(path) if path.is_dir() else str(source), device)
 
 
-def _dinov2(source: str, device: torch.device) -> Features:
+def dinov2(
+    source: str, device: torch.device, side: int = 224, dtype: torch.dtype = torch.float32
+) -> Features:
+    """A smaller `side` or `dtype` is a cheaper protocol, with a scale of its own."""
     transformers = import_extra("transformers", "eval")
     try:
         kind = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).model_type
@@ -120,19 +122,21 @@ def _dinov2(source: str, device: torch.device) -> Features:
     if report["missing_keys"]:
         raise ValueError(f"{source} lacks the weights {min(report['missing_keys'])}")
     weights = _hash_weights(model)
-    model = model.to(device).eval()
+    model = model.to(device, dtype).eval()
     mean, std = (
         255 * torch.tensor(values, device=device).view(3, 1, 1)
         for values in (_IMAGENET_MEAN, _IMAGENET_STD)
     )
 
     def forward(images: Tensor) -> Tensor:
-        resized = F.interpolate(images.float(), _DINOV2_SIDE, mode="bicubic", antialias=True)
-        return model((resized.clamp(0, 255) - mean) / std).pooler_output  # type: ignore[no-any-return]
+        resized = F.interpolate(images.float(), side, mode="bicubic", antialias=True)
+        pixels = (resized.clamp(0, 255) - mean) / std
+        return model(pixels.to(dtype)).pooler_output.float()  # type: ignore[no-any-return]
 
     name = f"DINOv2 class token, {model.config.hidden_size} values ({source})"
-    resize = f"bicubic with antialiasing to {_DINOV2_SIDE}×{_DINOV2_SIDE}"
-    return Features(name, resize, _DINOV2_SIDE, weights, device, forward)
+    resize = f"bicubic with antialiasing to {side}×{side}"
+    resize += "" if dtype == torch.float32 else f", in {dtype}"
+    return Features(name, resize, side, weights, device, forward)
 
 
 def _hash_weights(model: nn.Module) -> str:
