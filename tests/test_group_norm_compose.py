@@ -1,11 +1,14 @@
 """`group_norm` under torch's compilers and transforms."""
 
+import shutil
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 
 import dvdp_kernels as dk
+import group_norm as benchmark
 from dvdp_kernels.group_norm_op.operands import Operands
 from test_group_norm import PARTS, assert_near, operands, unfused
 
@@ -127,3 +130,15 @@ def test_function_transforms(transform):
     x = tensors.pop("x").contiguous()
     actual, expected = (transform(lambda x, f=f: f(x, **tensors)[0], x) for f in (fused, plain))
     assert_near(actual, expected, 2e-5)
+
+
+def test_the_page_shows_the_stored_timings(tmp_path):
+    page = shutil.copy(benchmark.PAGE, tmp_path / "page.md")
+    benchmark.write_tables(page)
+    assert page.read_text() == benchmark.PAGE.read_text()
+
+
+def test_the_benchmark_s_two_sides_agree():
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 64, 4, 4), *torch.randn(2, 64), *torch.randn(2, 2, 64)
+    torch.testing.assert_close(benchmark.fused(*inputs), benchmark.plain(*inputs))

@@ -1,0 +1,102 @@
+"""Times `group_norm` against eager PyTorch and torch.compile, and rewrites its docs' table.
+
+python bench/group_norm.py NAME    # writes bench/results/group_norm-NAME.json
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.benchmark import Timer
+
+import dvdp_kernels as dk
+from doc_tables import fill, table
+from machine import describe_machine
+
+ROOT = Path(__file__).parent.parent
+PAGE, RESULTS = ROOT / "docs" / "group_norm.md", ROOT / "bench" / "results"
+GROUPS = 32
+SHAPES = [(1, 256, 8, 8), (32, 256, 16, 16), (32, 128, 32, 32), (2, 128, 256, 256)]
+DTYPES = ("bfloat16", "float32")
+
+
+def plain(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    y = F.group_norm(x, GROUPS, weight, bias)
+    return F.silu(torch.addcmul(shift[..., None, None], y, 1 + scale[..., None, None]))
+
+
+def fused(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return dk.group_norm(x, GROUPS, weight, bias, scale=scale, shift=shift, silu=True)
+
+
+def microseconds(function: Callable[..., Tensor], inputs: list[Tensor], backward: bool) -> float:
+    inputs = [tensor.detach().requires_grad_(backward) for tensor in inputs]
+    grad = torch.randn_like(inputs[0])
+
+    def run() -> None:
+        y = function(*inputs)
+        if backward:
+            torch.autograd.grad(y, inputs, grad)
+
+    for _ in range(3):
+        run()
+    timer = Timer("run()", globals={"run": run}, num_threads=torch.get_num_threads())
+    return round(1e6 * timer.blocked_autorange(min_run_time=0.5).median, 1)
+
+
+def measure(shape: tuple[int, ...], dtype: str, device: str) -> list[dict[str, Any]]:
+    """The baselines may take either layout, and their tables in the image's dtype."""
+    draw = partial(torch.randn, device=device, dtype=getattr(torch, dtype))
+    x = draw(shape).to(memory_format=torch.channels_last)
+    tables = [*draw(2, shape[1]), *draw(2, *shape[:2])]
+    torch.compiler.reset()
+    compiled = torch.compile(plain, dynamic=False)
+    contenders = {
+        "ours": (fused, [x, *(tensor.float() for tensor in tables)]),
+        "eager": (plain, [x, *tables]),
+        "eager, contiguous": (plain, [x.contiguous(), *tables]),
+        "compiled": (compiled, [x, *tables]),
+        "compiled, contiguous": (compiled, [x.contiguous(), *tables]),
+    }
+    return [
+        {"shape": shape, "dtype": dtype, "backward": backward}
+        | {"us": {name: microseconds(*call, backward) for name, call in contenders.items()}}
+        for backward in (False, True)
+    ]
+
+
+def write_tables(page: Path) -> None:
+    for path in sorted(RESULTS.glob("group_norm-*.json")):
+        report, cells = json.loads(path.read_text()), {}
+        for row in report["rows"]:
+            ours = row["us"].pop("ours")
+            label = "×".join(map(str, row["shape"])), row["dtype"]
+            cells.setdefault(label, []).extend(
+                (f"{ours:,.0f}", f"{min(row['us'].values()) / ours:.1f}×")
+            )
+        machine = report["machine"]
+        hardware = machine["gpu"] or f"{machine['threads']} cores of {machine['cpu']}"
+        header = ("shape", "dtype", "forward, µs", "speed-up", "with backward, µs", "speed-up")
+        body = table(header, [(*label, *values) for label, values in cells.items()])
+        fill(page, path.stem, hardware, f"On {hardware}, torch {machine['torch']}:\n\n{body}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("name", help="of the hardware")
+    path = RESULTS / f"group_norm-{parser.parse_args().name}.json"
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    rows = [row for case in product(SHAPES, DTYPES) for row in measure(*case, device)]
+    path.write_text(json.dumps({"format": 1, "machine": describe_machine(), "rows": rows}) + "\n")
+    write_tables(PAGE)
+
+
+if __name__ == "__main__":
+    main()
