@@ -11,6 +11,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
+def hardware_of(machine: dict[str, Any]) -> str:
+    return machine["gpu"] or f"{machine['threads']} cores of {machine['cpu']}"
+
+
 def fill(page: Path, marker: str, title: str, body: str) -> None:
     """Replaces what lies between the page's two markers, or adds a section with this title."""
     start, end, text = f"<!-- {marker} -->", f"<!-- /{marker} -->", page.read_text()

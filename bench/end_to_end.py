@@ -28,11 +28,10 @@ import torch
 
 import dvdp_kernels as dk
 import end_to_end_jobs as jobs
-from end_to_end_report import is_finished
+from end_to_end_report import SIDES, is_finished
 from end_to_end_turns import Turns
-from machine import describe_machine
+from machine import describe_machine, has_bfloat16
 
-SIDES = ("ours", "diffusers")
 # Preset, side and batch. The preset's batch at 1024 would not fit the peer on one GPU.
 SIZES = {
     "cuda": [
@@ -49,9 +48,7 @@ OUT_OF_TIME = "out of time"
 
 
 def cases(device: torch.device, patterns: list[str]) -> list[jobs.Case]:
-    dtype = torch.bfloat16
-    if device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        dtype = torch.float32
+    dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
     every = [
         jobs.Case(task, preset, side, batch, device, dtype)
         for task in ("train", "sample")

@@ -8,10 +8,11 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from doc_tables import fill, table
+from doc_tables import fill, hardware_of, table
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "speed.md"
+SIDES = ("ours", "diffusers")
 TURNING, PLAIN = "turning points", "none"
 TARGETS = {
     "gpu": {("sample", TURNING): 4, ("train", TURNING): 3, "plain": 1.4, "memory": 0.7},
@@ -20,7 +21,7 @@ TARGETS = {
 
 
 def is_finished(row: dict[str, Any]) -> bool:
-    return all("variants" in row.get(side, {}) for side in ("ours", "diffusers"))
+    return all("variants" in row.get(side, {}) for side in SIDES)
 
 
 class Row:
@@ -124,7 +125,7 @@ def section(path: Path) -> tuple[str, str, list[Row]]:
     ]
     if missing:
         parts.append(f"Rows that did not finish: {', '.join(f'`{n}`' for n in sorted(missing))}.")
-    hardware = machine["gpu"] or f"{machine['threads']} cores of {machine['cpu']}"
+    hardware = hardware_of(machine)
     return hardware, "\n\n".join(parts), rows
 
 

@@ -24,6 +24,7 @@ from dvdp.ranks import choose_device
 from dvdp.run_folder import RunFolder
 from dvdp.train_step import PRECISIONS
 from experiments_plan import ABLATIONS, CONTENDERS, PAPER, Scale, Training, Trial
+from machine import has_bfloat16
 
 SCORES = ("frechet", "kid", "kid_error", "precision", "recall")
 SAMPLING_BATCH = 128
@@ -47,8 +48,7 @@ class Lab:
 
     @cached_property
     def precision(self) -> str:
-        fast = self.device.type == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        return "bf16" if fast else "fp32"
+        return "bf16" if has_bfloat16(self.device) else "fp32"
 
     @cached_property
     def images(self) -> Images:

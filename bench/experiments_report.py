@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 import experiments_plan as plan
-from doc_tables import fill, table
+from doc_tables import fill, hardware_of, table
 from dvdp.samplers import GRID_POWERS, SAMPLERS
 from experiments_plan import BASELINE, CONTENDERS, Sampler, Training, Trial
 from experiments_results import Results
@@ -90,7 +90,7 @@ class Report:
             counts = (f"{count:,}" for count in (facts["images"], real["reference"]))
             scores = f"{real['frechet']:.0f}", f"{real['kid']:.2f} ± {real['kid_error']:.2f}"
             rows.append((data, "×".join(map(str, facts["shape"])), *counts, *scores))
-        hardware = machine["gpu"] or f"{machine['threads']} cores of {machine['cpu']}"
+        hardware = hardware_of(machine)
         return (
             f"{hardware}, torch {machine['torch']}, {facts['arithmetic']}. Each score is of "
             f"{self.scale.samples:,} samples. Features: {real['features']}; {real['resize']}.\n\n"

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.benchmark import Timer
 
 import dvdp_kernels as dk
-from doc_tables import fill, table
+from doc_tables import fill, hardware_of, table
 from machine import describe_machine
 
 ROOT = Path(__file__).parent.parent
@@ -82,7 +82,7 @@ def write_tables(page: Path) -> None:
                 (f"{ours:,.0f}", f"{min(row['us'].values()) / ours:.1f}×")
             )
         machine = report["machine"]
-        hardware = machine["gpu"] or f"{machine['threads']} cores of {machine['cpu']}"
+        hardware = hardware_of(machine)
         header = ("shape", "dtype", "forward, µs", "speed-up", "with backward, µs", "speed-up")
         body = table(header, [(*label, *values) for label, values in cells.items()])
         fill(page, path.stem, hardware, f"On {hardware}, torch {machine['torch']}:\n\n{body}")

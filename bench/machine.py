@@ -9,6 +9,10 @@ from typing import Any
 import torch
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def describe_machine() -> dict[str, Any]:
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
     cpu_info = Path("/proc/cpuinfo")
