@@ -130,6 +130,11 @@ DVDP_INLINE Vector load_unaligned(const void* from) {
   return value;
 }
 
+template <class Vector>
+DVDP_INLINE void store_unaligned(void* to, Vector value) {
+  memcpy(to, &value, sizeof value);
+}
+
 DVDP_INLINE Floats load_lanes(const float* from) { return load_unaligned<Floats>(from); }
 DVDP_INLINE Floats load_lanes(const BFloat16* from) {
   return Floats(zero_extend(load_unaligned<Halves>(from)) << 16);
@@ -140,8 +145,17 @@ DVDP_INLINE Floats load_lanes(const Float16* from) {
 
 DVDP_INLINE Floats as_stored(const float*, Floats value) { return value; }
 DVDP_INLINE Halves as_stored(const BFloat16*, Floats value) {
+#ifdef __AVX512BF16__
+  return Halves(_mm512_cvtneps_pbh(value));
+#else
   return truncate(bfloat16_bits(Words(value)));
+#endif
 }
 DVDP_INLINE Halves as_stored(const Float16*, Floats value) { return to_float16(value); }
+
+template <class Element>
+DVDP_INLINE void store_lanes(Element* to, Floats value) {
+  store_unaligned(to, as_stored(to, value));
+}
 
 }  // namespace dvdp

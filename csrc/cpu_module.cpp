@@ -7,6 +7,7 @@
 #include "cpu_kernel.h"
 #include "cuda_on_host.h"
 #include "huge_pages.h"
+#include "instruction_sets.h"
 #include "plan.h"
 
 namespace dvdp {
@@ -21,13 +22,8 @@ struct Kernel {
 std::vector<Kernel> usable_kernels() {
   std::vector<Kernel> kernels;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512dq")) {
-    kernels.push_back({"avx512", rows_avx512});
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    kernels.push_back({"avx2", rows_avx2});
-  }
+  if (has_avx512()) kernels.push_back({"avx512", rows_avx512});
+  if (has_avx2()) kernels.push_back({"avx2", rows_avx2});
 #endif
   kernels.push_back({"baseline", rows_baseline});
   kernels.push_back({"cuda_on_host", nullptr});

@@ -28,8 +28,7 @@ DVDP_INLINE Floats load(const Element* from, int64_t count) {
 
 template <class Element>
 DVDP_INLINE void store(Element* to, Floats value, Whole) {
-  const auto stored = as_stored(to, value);
-  memcpy(to, &stored, sizeof stored);
+  store_lanes(to, value);
 }
 
 template <class Element>

@@ -1,43 +1,66 @@
-// The 3×3 convolution of channels-last images by Winograd's F(2×2, 3×3): each 2×2 tile of the
-// result takes 16 products for a pair of channels, where the direct sum takes 36.
+// Convolutions of channels-last images by the schemes of winograd_schemes.h, and their gradients.
+// Channels are multiples of 16. They are worked on in panels, and tiles in blocks.
 #pragma once
 
 #include <cstdint>
 
 namespace dvdp {
 
-constexpr int kPoints = 16;
-
-// Sides are even, and channels are multiples of 16.
-struct ConvCall {
-  int64_t samples, height, width, inputs, outputs;
-  const void *x, *packed;
-  void* y;
-
-  int64_t tiles() const { return samples * (height / 2) * (width / 2); }
+struct Images {
+  void* data;
+  int64_t height, width, channels;
 };
 
-// float32 or bfloat16 values, with the strides of (output, input, row, column).
+// float32 or bfloat16 values, with the strides of (output, input, tap). Either channel stride is 1,
+// or the taps and the inputs are dense together.
 struct Filters {
-  const void* data;
+  void* data;
   bool is_float;
-  int64_t inputs, outputs, strides[4];
+  int64_t outputs, inputs, strides[3];
 };
 
-// Output channels are worked on in panels, and tiles in blocks.
+struct ConvCall {
+  Images x, y;         // for the filters' gradient, y is the result's gradient
+  int64_t tile_rows, tile_columns;
+  const void* packed;  // if null, each panel of `filters` is packed just before its use
+  Filters filters;
+  const float* bias;
+};
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+  Range share(int64_t index, int64_t shares) const {
+    return {begin + size() * index / shares, begin + size() * (index + 1) / shares};
+  }
+};
+
+// From one point's values to the next's. The extra line keeps the points in different cache sets.
+constexpr int64_t point_bytes(int64_t bytes) { return (bytes + 63) / 128 * 128 + 64; }
+
+// The rows of the filters' gradient that are summed at a time.
+constexpr int64_t kGradientRows = 16;
+
+struct SchemeKernels {
+  int64_t points, taps, tile_side;
+  void (*pack)(const Filters& filters, int64_t panel, char* packed);
+  // Needs room for the tiles' points and one panel's sums, and for its filters if it packs them.
+  void (*convolve)(const ConvCall& call, Range tiles, Range panels, char* room);
+  // Writes, or adds to, these panels of `call.filters`, which are channels-last. Needs room for
+  // the points of x and of one panel of y, and for the sums of kGradientRows by one panel.
+  void (*gradient)(const ConvCall& call, Range tiles, Range panels, bool add, char* room);
+};
+
 struct Winograd {
   int64_t element_size;
-  int64_t (*panel_width)(int64_t outputs);
-  void (*pack)(const Filters& filters, int64_t panel, void* packed);
-  // The panels from `first_panel` to `last_panel` of `count` tiles, in this much scratch memory.
-  void (*convolve)(const ConvCall& call, int64_t first_tile, int64_t count, int64_t first_panel,
-                   int64_t last_panel, void* room);
+  int64_t (*panel_width)(int64_t channels);
+  // In the order of winograd_schemes.h. The adjoints have no `gradient`.
+  SchemeKernels schemes[6];
+  // Adds up `parts` arrays of `count` values into the given stretch of `filters`.
+  void (*add_up)(const float* parts, int64_t part_count, int64_t count, Range stretch,
+                 const Filters& filters);
 };
-
-// From one point's values to the next's. The extra line keeps the 16 in different cache sets.
-constexpr int64_t point_bytes(int64_t tiles, int64_t row_bytes) {
-  return (tiles * row_bytes + 63) / 128 * 128 + 64;
-}
 
 extern const Winograd winograd_avx2, winograd_avx512, winograd_avx512bf16;
 

@@ -1,4 +1,4 @@
-// dvdp_kernels._winograd: takes addresses that dvdp_kernels/winograd.py has checked.
+// dvdp_kernels._winograd: shares out among threads what dvdp_kernels/winograd has checked.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -6,9 +6,11 @@
 #include <array>
 #include <map>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "huge_pages.h"
+#include "instruction_sets.h"
 #include "winograd.h"
 
 namespace dvdp {
@@ -16,21 +18,21 @@ namespace {
 
 // A block's transformed tiles and its sums should stay in a core's own cache.
 constexpr int64_t kBlockBytes = 768 << 10, kFewestTiles = 24, kMostTiles = 96;
+// The filters' gradient is read and written once for each block, so its blocks are larger.
+constexpr int64_t kGradientTiles = 256;
+// The most memory for the threads' separate sums of that gradient.
+constexpr int64_t kPartsBytes = 32 << 20;
 
-// Those that this processor can run.
 std::map<std::string, const Winograd*> usable_kernels() {
   std::map<std::string, const Winograd*> kernels;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    kernels["avx2"] = &winograd_avx2;
-  }
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512dq")) {
-    kernels["avx512"] = &winograd_avx512;
+  if (has_avx2()) kernels["avx2"] = &winograd_avx2;
+  if (has_avx512()) kernels["avx512"] = &winograd_avx512;
 #ifdef DVDP_AVX512BF16
-    if (__builtin_cpu_supports("avx512bf16")) kernels["avx512bf16"] = &winograd_avx512bf16;
-#endif
+  if (has_avx512() && __builtin_cpu_supports("avx512bf16")) {
+    kernels["avx512bf16"] = &winograd_avx512bf16;
   }
+#endif
 #endif
   return kernels;
 }
@@ -39,60 +41,158 @@ const auto kKernels = usable_kernels();
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-void pack(const std::string& name, uintptr_t weight, bool is_float, int64_t outputs, int64_t inputs,
-          const std::array<int64_t, 4>& strides, uintptr_t address, int threads) {
-  const Winograd& kernel = *kKernels.at(name);
-  Filters filters{reinterpret_cast<const void*>(weight), is_float, inputs, outputs, {}};
-  std::copy(strides.begin(), strides.end(), filters.strides);
-  void* const packed = reinterpret_cast<void*>(address);
-  const int64_t panels = outputs / kernel.panel_width(outputs);
-#pragma omp parallel for num_threads(threads) schedule(static) if (panels > 1)
-  for (int64_t panel = 0; panel < panels; ++panel) kernel.pack(filters, panel, packed);
-}
-
-void convolve(const std::string& name, uintptr_t x, uintptr_t packed, uintptr_t y,
-              const std::array<int64_t, 4>& shape, int64_t outputs, int threads) {
-  const Winograd& kernel = *kKernels.at(name);
-  ConvCall call{shape[0], shape[2], shape[3], shape[1], outputs};
-  call.x = reinterpret_cast<const void*>(x), call.packed = reinterpret_cast<const void*>(packed);
-  call.y = reinterpret_cast<void*>(y);
-  const int64_t width = kernel.panel_width(outputs), panels = outputs / width, tiles = call.tiles();
-  const int64_t x_bytes = call.inputs * kernel.element_size, sum_bytes = width * sizeof(float);
-  const int64_t fitting = kBlockBytes / kPoints / (x_bytes + sum_bytes);
-  int64_t blocks = divide_up(tiles, std::clamp(fitting, kFewestTiles, kMostTiles));
-  blocks = std::max(blocks, std::min(divide_up(threads, panels), tiles));
-  const int64_t most = divide_up(tiles, blocks), pieces = blocks * panels;
-  const int64_t lines = kPoints * (point_bytes(most, x_bytes) + point_bytes(most, sum_bytes)) / 64;
-  advise_huge_pages(call.y, tiles * 4 * outputs * kernel.element_size);
-
+// Kept from call to call, since fresh memory costs more than a small convolution.
+char* scratch(int64_t bytes) {
   struct alignas(64) Line {
     char bytes[64];
   };
   thread_local std::vector<Line> kept;
-  kept.resize(std::max<size_t>(kept.size(), threads * lines));
-  Line* const rooms = kept.data();
+  kept.resize(std::max<size_t>(kept.size(), divide_up(bytes, sizeof(Line))));
+  return kept.data()->bytes;
+}
 
-  // Threads that share a block each transform its tiles, and so read no filter twice.
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
-  for (int share = 0; share < threads; ++share) {
-    const int64_t begin = pieces * share / threads, end = pieces * (share + 1) / threads;
-    for (int64_t piece = begin; piece < end;) {
-      const int64_t block = piece / panels, stop = std::min(end, (block + 1) * panels);
-      const int64_t first = tiles * block / blocks, count = tiles * (block + 1) / blocks - first;
-      kernel.convolve(call, first, count, piece % panels, stop - block * panels,
-                      rooms + share * lines);
-      piece = stop;
+using Shape = std::array<int64_t, 4>;  // samples, channels, height, width
+using Source = std::tuple<uintptr_t, bool, std::array<int64_t, 3>>;  // address, is_float, strides
+
+// One scheme on one instruction set, for these numbers of channels.
+class Layer {
+ public:
+  Layer(const std::string& kernel, size_t scheme, int64_t outputs, int64_t inputs)
+      : kernel_(*kKernels.at(kernel)),
+        scheme_(kernel_.schemes[scheme]),
+        outputs_(outputs),
+        inputs_(inputs),
+        width_(kernel_.panel_width(outputs)),
+        panels_{0, outputs / width_},
+        row_bytes_(inputs * kernel_.element_size) {}
+
+  int64_t packed_bytes() const { return panels_.end * panel_bytes(); }
+
+  void pack(const Source& source, uintptr_t address, int threads) const {
+    char* const packed = reinterpret_cast<char*>(address);
+    const Filters filters = filters_of(source);
+#pragma omp parallel for num_threads(threads) schedule(static) if (panels_.end > 1)
+    for (int64_t panel = 0; panel < panels_.end; ++panel) {
+      scheme_.pack(filters, panel, packed + panel * panel_bytes());
     }
   }
-}
+
+  // Reads the filters from `packed`, or if that is null, from `source`.
+  void convolve(uintptr_t x, const Shape& x_shape, uintptr_t y, const Shape& y_shape,
+                uintptr_t packed, const Source& source, uintptr_t bias, int threads) const {
+    ConvCall call = call_of(x, x_shape, y, y_shape, source);
+    call.packed = reinterpret_cast<const void*>(packed);
+    call.bias = reinterpret_cast<const float*>(bias);
+    const Range tiles{0, x_shape[0] * call.tile_rows * call.tile_columns};
+    const int64_t sum_bytes = width_ * sizeof(float), panels = panels_.end;
+    const int64_t fitting = kBlockBytes / scheme_.points / (row_bytes_ + sum_bytes);
+    int64_t blocks =
+        divide_up(tiles.end, packed ? std::clamp(fitting, kFewestTiles, kMostTiles) : kMostTiles);
+    blocks = std::max(blocks, std::min(divide_up(threads, panels), tiles.end));
+    const int64_t most = divide_up(tiles.end, blocks);
+    const int64_t room = points_bytes(most * row_bytes_) + points_bytes(most * sum_bytes) +
+                         (packed ? 0 : panel_bytes());
+    char* const rooms = scratch(threads * room);
+    advise_huge_pages(call.y.data, y_shape[0] * y_shape[1] * y_shape[2] * y_shape[3] *
+                                       kernel_.element_size);
+
+    // Threads that share a block each transform its tiles, and so read no filter twice.
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+    for (int share = 0; share < threads; ++share) {
+      const Range pieces = Range{0, blocks * panels}.share(share, threads);
+      for (int64_t piece = pieces.begin; piece < pieces.end;) {
+        const int64_t block = piece / panels, stop = std::min(pieces.end, (block + 1) * panels);
+        scheme_.convolve(call, tiles.share(block, blocks), {piece % panels, stop - block * panels},
+                         rooms + share * room);
+        piece = stop;
+      }
+    }
+  }
+
+  void gradient(uintptr_t x, const Shape& x_shape, uintptr_t y, const Shape& y_shape,
+                const Source& target, int threads) const {
+    const ConvCall call = call_of(x, x_shape, y, y_shape, target);
+    const Range tiles{0, x_shape[0] * call.tile_rows * call.tile_columns};
+    const int64_t count = outputs_ * inputs_ * scheme_.taps;
+    int64_t blocks = divide_up(tiles.end, kGradientTiles);
+    // Threads that share the tiles out need sums of their own, but transform no tile twice.
+    int64_t parts = std::clamp<int64_t>(std::min(blocks, kPartsBytes / (4 * count)), 1, threads);
+    while (threads % parts) --parts;
+    blocks = divide_up(blocks, parts) * parts;
+
+    const int64_t x_width = kernel_.panel_width(inputs_);
+    const int64_t lane_bytes = divide_up(divide_up(tiles.end, blocks) * kernel_.element_size, 4) * 4;
+    const int64_t room = inputs_ / x_width * points_bytes(lane_bytes * x_width) +
+                         points_bytes(lane_bytes * width_) +
+                         points_bytes(kGradientRows * x_width * sizeof(float));
+    char* const rooms = scratch(threads * room + (blocks > 1 ? parts * count * sizeof(float) : 0));
+    float* const sums = reinterpret_cast<float*>(rooms + threads * room);
+
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for schedule(static, 1)
+      for (int share = 0; share < threads; ++share) {
+        const Range panels = panels_.share(share / parts, threads / parts);
+        const Range own = Range{0, blocks}.share(share % parts, parts);
+        ConvCall part = call;
+        if (blocks > 1) part.filters.data = sums + share % parts * count, part.filters.is_float = true;
+        for (int64_t block = own.begin; block < own.end && panels.size(); ++block) {
+          scheme_.gradient(part, tiles.share(block, blocks), panels, block > own.begin,
+                           rooms + share * room);
+        }
+      }
+      if (blocks > 1) {
+#pragma omp for schedule(static)
+        for (int64_t output = 0; output < outputs_; ++output) {
+          kernel_.add_up(sums, parts, count, Range{0, count}.share(output, outputs_), call.filters);
+        }
+      }
+    }
+  }
+
+ private:
+  int64_t points_bytes(int64_t each) const { return scheme_.points * point_bytes(each); }
+  int64_t panel_bytes() const { return points_bytes(width_ * row_bytes_); }
+
+  Filters filters_of(const Source& source) const {
+    const auto& [address, is_float, strides] = source;
+    void* const data = reinterpret_cast<void*>(address);
+    return {data, is_float, outputs_, inputs_, {strides[0], strides[1], strides[2]}};
+  }
+
+  ConvCall call_of(uintptr_t x, const Shape& x_shape, uintptr_t y, const Shape& y_shape,
+                   const Source& source) const {
+    return {{reinterpret_cast<void*>(x), x_shape[2], x_shape[3], inputs_},
+            {reinterpret_cast<void*>(y), y_shape[2], y_shape[3], outputs_},
+            divide_up(y_shape[2], scheme_.tile_side),
+            divide_up(y_shape[3], scheme_.tile_side),
+            nullptr,
+            filters_of(source),
+            nullptr};
+  }
+
+  const Winograd& kernel_;
+  const SchemeKernels& scheme_;
+  const int64_t outputs_, inputs_, width_;
+  const Range panels_;
+  const int64_t row_bytes_;
+};
 
 }  // namespace
 }  // namespace dvdp
 
 PYBIND11_MODULE(_winograd, module) {
+  using dvdp::Layer;
   const pybind11::call_guard<pybind11::gil_scoped_release> unlocked;
-  module.def("pack", dvdp::pack, unlocked);
-  module.def("convolve", dvdp::convolve, unlocked);
+  pybind11::class_<Layer>(module, "Layer", pybind11::module_local())
+      .def(pybind11::init<const std::string&, size_t, int64_t, int64_t>())
+      .def_property_readonly("packed_bytes", &Layer::packed_bytes)
+      .def("pack", &Layer::pack, unlocked)
+      .def("convolve", &Layer::convolve, unlocked)
+      .def("gradient", &Layer::gradient, unlocked);
+  module.def("advise_huge_pages", [](uintptr_t address, uintptr_t bytes) {
+    dvdp::advise_huge_pages(reinterpret_cast<void*>(address), bytes);
+  });
   pybind11::list names;
   for (const auto& kernel : dvdp::kKernels) names.append(kernel.first);
   module.attr("KERNELS") = pybind11::tuple(names);

@@ -4,12 +4,10 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from .. import modes, winograd
 from . import autograd, kernels, reference
 from .operands import Operands, Options, check, ready, result_dtype
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 
 
 @overload
@@ -81,25 +79,32 @@ def _check_conv_weight(weight: Tensor, operands: Operands) -> None:
 
 def _route(operands: Operands, options: Options, conv_weight: Tensor | None) -> tuple[Tensor, Any]:
     total: Tensor | None
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if modes.is_transformed():
         y, total, _ = reference.evaluate(operands, options)
     elif (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
+        modes.is_observed()
         or operands.x.is_meta
-        or any(type(tensor) not in _PLAIN_TYPES for tensor in operands)
+        or any(type(tensor) not in modes.PLAIN_TYPES for tensor in operands)
     ):
         y, total, _ = autograd.forward_op(*operands, *options)
+    elif conv_weight is not None and _convolves_in(result_dtype(operands), conv_weight):
+        return _with_convolution(ready(operands), options, conv_weight)
     elif not torch.is_grad_enabled():
         y, total, _ = kernels.forward(ready(operands), options)
-    elif conv_weight is not None and _convolves_in(result_dtype(operands), conv_weight):
-        fused = conv_weight.to(result_dtype(operands))
-        y, total = autograd.Eager.apply(*ready(operands), fused, options)
-        return y, total
     else:
-        y, total = autograd.Eager.apply(*ready(operands), None, options)
+        y, total = autograd.Eager.apply(*ready(operands), None, None, options)
     return y if conv_weight is None else autograd.convolve(y, conv_weight.to(y.dtype)), total
+
+
+def _with_convolution(operands: Operands, options: Options, weight: Tensor) -> tuple[Tensor, Any]:
+    x = operands.x
+    layer = winograd.layer_for(weight, x.dtype) if x.is_cpu else None
+    if layer is None:
+        weight = weight.to(x.dtype)
+    if torch.is_grad_enabled():
+        return autograd.Eager.apply(*operands, weight, layer, options)  # type: ignore[no-any-return]
+    y, total, _ = kernels.forward(operands, options)
+    return (autograd.convolve if layer is None else layer.convolve)(y, weight), total
 
 
 def _convolves_in(dtype: torch.dtype, weight: Tensor) -> bool:

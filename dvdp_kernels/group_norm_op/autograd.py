@@ -7,14 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import winograd
+from .. import modes, winograd
 from ..layout import arithmetic_dtype
 from . import kernels, reference
 from .operands import Operands, Options, check, ready, ready_image
 
 _COUNT = len(Operands._fields)
-# A smaller image does not repay transforming the filters for one use.
-_FEWEST_WINOGRAD_PIXELS = 64
 _ARGUMENTS = (
     "Tensor x, Tensor? residual, Tensor? skip, Tensor? x_bias, Tensor? weight, Tensor? bias, "
     "Tensor? scale, Tensor? shift, Tensor? dropout_seed, "
@@ -41,22 +39,19 @@ def _padding(weight: Tensor) -> tuple[int, int]:
     return weight.shape[2] // 2, weight.shape[3] // 2
 
 
-def _convolve_backward(grad: Tensor, y: Tensor, weight: Tensor, index: int) -> Tensor:
-    """The gradient of y (index 0), which does not depend on y's values, or of the weight (1)."""
-    wanted = (index == 0, index == 1, False)
-    grads: Sequence[Tensor] = torch.ops.aten.convolution_backward.default(
-        grad, y, weight, None, (1, 1), _padding(weight), (1, 1), False, (0, 0), 1, wanted
-    )
-    return grads[index]
+class _TorchDerivatives:
+    """`winograd.Derivatives`, for the convolutions that torch runs."""
 
+    def of_input(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return self._backward(grad, x, weight, (True, False, False))[0]
 
-def _winograd_kernel(image: Tensor, weight: Tensor) -> str | None:
-    plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu for t in (image, weight))
-    if not plain or _is_transformed(image) or not winograd.serves(image.shape, weight.shape):
-        return None
-    # The batch has no say, so that an image's result does not depend on it.
-    pays = image.shape[2] * image.shape[3] >= _FEWEST_WINOGRAD_PIXELS
-    return winograd.kernel_for(image.dtype) if pays else None
+    def of_weight(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return self._backward(grad, x, weight, (False, True, False))[1]
+
+    def _backward(self, grad: Tensor, x: Tensor, weight: Tensor, wanted: Any) -> Sequence[Tensor]:
+        return torch.ops.aten.convolution_backward.default(  # type: ignore[no-any-return]
+            grad, x, weight, None, (1, 1), _padding(weight), (1, 1), False, (0, 0), 1, wanted
+        )
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[Operands, Options]:
@@ -131,14 +126,6 @@ def _differentiable_grads(
     return _operand_grads(ctx, x_grad, skip_grad, sums)
 
 
-def _is_transformed(*grads: Tensor | None) -> bool:
-    return (
-        torch.is_grad_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or any(g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in grads)
-    )
-
-
 def _op_setup(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     options = Options(*inputs[_COUNT:])
     ctx.mark_non_differentiable(*output[2 if options.keep_sum else 1 :])
@@ -151,7 +138,7 @@ def _op_backward(ctx: Any, y_grad: Tensor | None, sum_grad: Tensor | None, _: An
     operands, options = Operands(*tensors), ctx.options
     y_grad = torch.zeros_like(operands.x) if y_grad is None else y_grad
     sum_grad = sum_grad if options.keep_sum else None
-    if _is_transformed(y_grad, sum_grad):
+    if modes.backward_is_transformed(y_grad, sum_grad):
         grads = _differentiable_grads(ctx, operands, y_grad, sum_grad)
     else:
         results = _backward_op(y_grad, sum_grad, statistics, ctx.own, *operands, *options)
@@ -169,22 +156,24 @@ torch.library.register_autograd(forward_op, _op_backward, setup_context=_op_setu
 
 
 class Eager(torch.autograd.Function):
-    """Takes ready operands, a convolution's weight or None, and the options.
+    """Takes ready operands, a convolution's weight and Winograd layer or Nones, and the options.
 
     The convolution's input is not stored: the backward kernel writes it again as it goes.
     """
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        *tensors, conv_weight, options = arguments
+        *tensors, conv_weight, layer, options = arguments
         operands = Operands(*tensors)
         y, total, statistics = kernels.forward(operands, options)
         _save(ctx, operands, options, total, statistics, conv_weight)
         if conv_weight is None:
             return y, total
-        if kernel := _winograd_kernel(y, conv_weight):
-            return winograd.Filters(conv_weight, kernel)(y), total
-        return convolve(y, conv_weight), total
+        if layer is None:
+            ctx.derivatives = _TorchDerivatives()
+            return convolve(y, conv_weight), total
+        ctx.derivatives = winograd.Derivatives(layer, conv_weight)
+        return layer.convolve(y, conv_weight), total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, sum_grad: Tensor | None) -> Any:
@@ -193,13 +182,11 @@ class Eager(torch.autograd.Function):
         x, y_grad = operands.x, grad
         if grad is None:
             y_grad = torch.zeros_like(x)
-        elif conv_weight is not None and (kernel := _winograd_kernel(grad, conv_weight)):
-            y_grad = winograd.Filters(conv_weight, kernel, adjoint=True)(grad)
         elif conv_weight is not None:
-            y_grad = _convolve_backward(grad, x, conv_weight, 0)
+            y_grad = ctx.derivatives.of_input(grad, x, conv_weight)
         assert y_grad is not None
         remake = grad is not None and conv_weight is not None and ctx.needs_input_grad[_COUNT]
-        if _is_transformed(grad, sum_grad):
+        if modes.backward_is_transformed(grad, sum_grad):
             operand_grads = _differentiable_grads(ctx, operands, y_grad, sum_grad)
             y = reference.evaluate(operands, options)[0] if remake else None
         else:
@@ -208,5 +195,5 @@ class Eager(torch.autograd.Function):
             sums = kernels.backward(operands, options, statistics, grads)
             operand_grads, y = _operand_grads(ctx, grads.x_grad, grads.skip_grad, sums), grads.y
         if grad is None or y is None:
-            return *operand_grads, None, None
-        return *operand_grads, _convolve_backward(grad, y, conv_weight, 1), None
+            return *operand_grads, None, None, None
+        return *operand_grads, ctx.derivatives.of_weight(grad, y, conv_weight), None, None

@@ -14,6 +14,7 @@ from dvdp.flat_adamw import FlatAdamW
 from dvdp.process import Process
 from dvdp.unet import UNet, is_stock
 from dvdp.unet_weights import Weights, copy_all
+from dvdp_kernels import winograd
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_LOSS_SCALE = 2.0**16
@@ -91,24 +92,34 @@ class TrainStep:
         self._network: Model = torch.compile(model, dynamic=False) if config.compile else model
         self._leaves: dict[str, Tensor] = dict(self._parameters)
         self._half: Tensor | None = None
+        self._places: dict[Tensor, Tensor] = {}
         if dtype != torch.float32:
-            self._cast_together(dtype)
+            self._use_half_precision(dtype)
+        elif stock and config.accumulation == 1 and self.device.type == "cpu":
+            self._places = {p: self._optimizer.gradients[n] for n, p in self._parameters.items()}
         graphs = stock if config.graphs is None else config.graphs
         self._graphs = Graphs(self.device) if graphs and self.device.type == "cuda" else None
 
-    def _cast_together(self, dtype: torch.dtype) -> None:
+    def _use_half_precision(self, dtype: torch.dtype) -> None:
         """Has the UNet read its matrices from one half-precision buffer, cast in one kernel.
 
-        Where their gradients stay in half precision, each takes the place of its matrix.
+        Where their gradients stay in half precision, each takes the place of its matrix. The
+        Winograd kernels read the float32 matrices, and use the buffer for the gradients alone.
         """
         assert isinstance(self.model, UNet)
         optimizer, buffer = self._optimizer, self._optimizer.gradient_buffers[0]
         shared = buffer.dtype == dtype
-        self._half = buffer if shared else buffer.new_empty(optimizer.matrix_count, dtype=dtype)
-        for name, view in optimizer.views(self._half).items():
-            self._leaves[name] = leaf = view.data.requires_grad_()
-            if shared and view.numel() >= _LARGE_MATRIX:
-                leaf.register_hook(view.copy_)
+        half = buffer if shared else buffer.new_empty(optimizer.matrix_count, dtype=dtype)
+        if winograd.layer_for(self.model.time1.weight, dtype):
+            for name, view in optimizer.views(half).items():
+                self._leaves[name] = leaf = self._parameters[name].detach().requires_grad_()
+                leaf.grad_dtype, self._places[leaf] = None, view
+        else:
+            self._half = half
+            for name, view in optimizer.views(half).items():
+                self._leaves[name] = leaf = view.data.requires_grad_()
+                if shared and view.numel() >= _LARGE_MATRIX:
+                    leaf.register_hook(view.copy_)
         stand_ins: dict[Tensor, Tensor] = {p: self._leaves[n] for n, p in self._parameters.items()}
         self._network = partial(self.model.run, Weights(dtype, stand_ins))
 
@@ -164,7 +175,10 @@ class TrainStep:
             extra = {} if labels is None else {"labels": labels[start : start + len(piece)]}
             if piece.dtype == torch.uint8:
                 piece = piece.float().div_(127.5).sub_(1)
-            with torch.autocast(self.device.type, dtype, dtype != torch.float32, False):
+            with (
+                torch.autocast(self.device.type, dtype, dtype != torch.float32, False),
+                winograd.gradients_into(self._places),
+            ):
                 loss = self.process.loss(self._network, piece, stage=stage, **extra)  # type: ignore[arg-type]
             loss = loss * (len(piece) / count)
             scaled = loss * self._loss_scale if config.precision == "fp16" else loss

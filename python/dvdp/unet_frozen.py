@@ -4,17 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dvdp.unet_weights import Stream, Weights, channels_last, copy_all
+from dvdp.unet import UNet
+from dvdp.unet_weights import Stream, Weights, channels_last, copy_all, scheme_of
 from dvdp_kernels import winograd
 from dvdp_kernels.group_norm_op import kernels
 from dvdp_kernels.group_norm_op.operands import Operands, Options, ready
+from dvdp_kernels.winograd import Convolution
 
-Convolution = Callable[[Tensor], Tensor]
 
-
-def freeze(model: nn.Module, dtype: torch.dtype) -> "FrozenWeights":
+def freeze(model: UNet, dtype: torch.dtype) -> "FrozenWeights":
     on_cpu = all(parameter.is_cpu for parameter in model.parameters())
     return (PackedWeights if on_cpu and _onednn_serves(dtype) else FrozenWeights)(dtype, model)
 
@@ -83,27 +84,40 @@ class FrozenWeights(Weights):
 
 
 class PackedWeights(FrozenWeights):
-    """For a CPU. Each layer is prepared at its first call on a shape, and then only launched.
+    """For a CPU. Each layer is prepared once, and then only launched.
 
     At small sizes, laying filters out and checking arguments would take as long as the arithmetic.
     """
 
-    _not_copied = (nn.Conv2d,)
+    _not_copied = (nn.Conv2d, nn.Linear)
+
+    def __init__(self, dtype: torch.dtype, model: UNet) -> None:
+        self._kernels: dict[Any, winograd.Layer] = {}
+        enlarging = set(model.up)
+        for layer in model.modules():
+            if isinstance(layer, self._not_copied):
+                scheme = winograd.Scheme.ENLARGE if layer in enlarging else scheme_of(layer)
+                if found := winograd.layer_for(layer.weight, dtype, scheme):
+                    self._kernels[layer] = found
+        super().__init__(dtype, model)
 
     def refresh(self) -> None:
         super().refresh()
-        self._convolutions: dict[nn.Module, tuple[torch.Size, Convolution, Tensor | None]] = {}
+        frozen = winograd.freeze(
+            [
+                (found, layer.weight, layer.bias if isinstance(layer, nn.Linear) else None)
+                for layer, found in self._kernels.items()
+            ]
+        )
+        # Ours serve every shape. oneDNN lays a layer out for one, at its first call on it.
+        self._layers: dict[nn.Module, tuple[torch.Size | None, Convolution, Tensor | None]] = {
+            layer: (None, convolution, self.read(layer.bias))
+            for layer, convolution in zip(self._kernels, frozen, strict=True)
+        }
         self._norms: dict[tuple[nn.Module, torch.Size], tuple[Tensor, Tensor, Options]] = {}
-        self._linears: dict[nn.Module, Tensor] = {}
 
     def linear(self, layer: Any, x: Tensor) -> Tensor:
-        if x.dim() == 2:  # The embeddings' matrices are large, and may be used just once.
-            return super().linear(layer, x)
-        mkldnn = torch.ops.mkldnn
-        if layer not in self._linears:
-            self._linears[layer] = mkldnn._reorder_linear_weight(self.read(layer.weight))
-        packed, bias = self._linears[layer], self.read(layer.bias)
-        return mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")  # type: ignore[no-any-return]
+        return self._run(layer, x, self._pack_matrix).x
 
     def convolve(self, layer: Any, x: Tensor) -> Stream:
         return self._run(layer, x, self._pack)
@@ -112,19 +126,19 @@ class PackedWeights(FrozenWeights):
         return self._run(layer, x, self._pack_folded)
 
     def _run(self, layer: Any, x: Tensor, pack: Callable[[Any, torch.Size], Convolution]) -> Stream:
-        known = self._convolutions.get(layer)
-        if known is None or known[0] != x.shape:
-            known = x.shape, pack(layer, x.shape), self.read(layer.bias)
-            self._convolutions[layer] = known
+        known = self._layers.get(layer)
+        if known is None or (known[0] is not None and known[0] != x.shape):
+            known = self._layers[layer] = x.shape, pack(layer, x.shape), self.read(layer.bias)
         return Stream(known[1](x), known[2])
 
+    def _pack_matrix(self, layer: Any, shape: torch.Size) -> Convolution:
+        weight, bias, mkldnn = self.cast(layer.weight), self.read(layer.bias), torch.ops.mkldnn
+        if len(shape) == 2:  # The embeddings' matrices are large, and may be used just once.
+            return lambda x: F.linear(x, weight, bias)
+        packed = mkldnn._reorder_linear_weight(weight)
+        return lambda x: mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+
     def _pack(self, layer: Any, shape: torch.Size) -> Convolution:
-        kernel, same = winograd.kernel_for(self.dtype), layer.stride == layer.padding == (1, 1)
-        if kernel and same and winograd.serves(shape, layer.weight.shape):
-            before = self._convolutions.get(layer, (None, None))[1]
-            if isinstance(before, winograd.Filters):  # They serve every size.
-                return before
-            return winograd.Filters(layer.weight, kernel)
         mkldnn, geometry = torch.ops.mkldnn, (layer.padding, layer.stride, (1, 1), 1)
         packed = mkldnn._reorder_convolution_weight(self.cast(layer.weight), *geometry, shape)
         return _bind(mkldnn._convolution_pointwise.default, packed, geometry)

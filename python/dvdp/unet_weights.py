@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dvdp_kernels as dk
+from dvdp_kernels import winograd
 
 
 class Stream(NamedTuple):
@@ -31,6 +32,11 @@ def is_hooked(layer: nn.Module) -> bool:
 def _is_custom(layer: nn.Module) -> bool:
     """A layer that the user has hooked or replaced (by an adapter, say) must really be called."""
     return type(layer) not in (nn.Conv2d, nn.Linear, nn.Embedding) or is_hooked(layer)
+
+
+def scheme_of(layer: Any) -> winograd.Scheme | None:
+    """Of one of the UNet's own layers. None is the scheme that keeps the size."""
+    return winograd.Scheme.REDUCE if getattr(layer, "stride", None) == (2, 2) else None
 
 
 def copy_all(targets: Iterable[Tensor], sources: Iterable[Tensor], *, add: bool = False) -> None:
@@ -71,9 +77,21 @@ class Weights:
         x = h.x if h.residual is None else h.x + h.residual
         return x if h.bias is None else x + h.bias.to(x.dtype)[:, None, None]
 
+    def _by_winograd(
+        self, x: Tensor, weight: Tensor, scheme: winograd.Scheme | None, bias: Tensor | None = None
+    ) -> Tensor | None:
+        """The layer's result, if our own kernels serve it."""
+        if not x.is_cpu or x.dtype is not self.dtype or type(x) is not Tensor:
+            return None
+        weight = self.read(weight)
+        kernels = winograd.layer_for(weight, self.dtype, scheme)
+        return None if kernels is None else winograd.apply(kernels, x, weight, self.read(bias))
+
     def linear(self, layer: Any, x: Tensor) -> Tensor:
         if _is_custom(layer):
             return layer(x)  # type: ignore[no-any-return]
+        if (y := self._by_winograd(x, layer.weight, None, layer.bias)) is not None:
+            return y
         return F.linear(x, self.cast(layer.weight), self.cast(layer.bias))
 
     def look_up(self, layer: Any, labels: Tensor) -> Tensor:
@@ -82,14 +100,16 @@ class Weights:
     def convolve(self, layer: Any, x: Tensor) -> Stream:
         if _is_custom(layer):
             return Stream(layer(x))
-        y = F.conv2d(x, self.cast(layer.weight), None, layer.stride, layer.padding)
+        if (y := self._by_winograd(x, layer.weight, scheme_of(layer))) is None:
+            y = F.conv2d(x, self.cast(layer.weight), None, layer.stride, layer.padding)
         return Stream(channels_last(y), self.read(layer.bias))
 
     def enlarge(self, layer: Any, x: Tensor) -> Stream:
-        """Nearest upsampling, then `layer`, at 4/9 of the arithmetic."""
+        """Nearest upsampling, then `layer`, at no more than 4/9 of the arithmetic."""
         if _is_custom(layer):
             return Stream(layer(F.interpolate(x, scale_factor=2.0)))
-        y = self._spread(x, self._fold(layer.weight))
+        if (y := self._by_winograd(x, layer.weight, winograd.Scheme.ENLARGE)) is None:
+            y = self._spread(x, self._fold(layer.weight))
         return Stream(channels_last(y), self.read(layer.bias))
 
     def _spread(self, x: Tensor, folded: Tensor) -> Tensor:
@@ -109,6 +129,10 @@ class Weights:
         folded = torch.bmm(self._taps.expand(len(rows), 16, 9), rows)
         return folded.unflatten(1, (4, 4)).permute(0, 3, 1, 2)
 
+    def _filters(self, parameter: Tensor) -> Tensor:
+        weight: Tensor = self.read(parameter)
+        return weight if winograd.layer_for(weight, self.dtype) else self.cast(parameter)
+
     def normalise(
         self, norm: Any, h: Stream, conv: Any = None, *, keep: bool = False, **options: Any
     ) -> tuple[Stream, Any]:
@@ -122,7 +146,7 @@ class Weights:
             norm.eps,
             x_bias=h.bias,
             residual=h.residual,
-            conv_weight=self.cast(conv.weight) if fused else None,
+            conv_weight=self._filters(conv.weight) if fused else None,
             return_sum=keep,  # type: ignore[call-overload]
             **options,
         )

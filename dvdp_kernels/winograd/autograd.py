@@ -1,0 +1,83 @@
+"""Derivatives of the Winograd layers, and where their weights' gradients are written."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import modes
+from .kernels import Layer
+
+_places: dict[Tensor, Tensor] = {}
+
+
+@contextlib.contextmanager
+def gradients_into(places: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """The first use of each of these weights will write its gradient to the tensor given for it.
+
+    Autograd returns that tensor itself, if its dtype is one that the weight's `grad_dtype` allows.
+    """
+    _places.update(places)
+    try:
+        yield
+    finally:
+        for weight in places:
+            _places.pop(weight, None)
+
+
+class Derivatives:
+    """Of one use of a layer. Neither reads what the other needs stored."""
+
+    def __init__(self, layer: Layer, weight: Tensor) -> None:
+        self._layer, self._place = layer, _places.pop(weight, None) if _places else None
+
+    def of_input(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """Only the shape and the dtype of `x` matter."""
+        if modes.backward_is_transformed(grad):
+            return self._by_torch(lambda x: self._layer.reference(x, weight), x, grad)
+        return self._layer.input_gradient(grad, weight, x.shape)
+
+    def of_weight(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        if modes.backward_is_transformed(grad):
+            return self._by_torch(lambda weight: self._layer.reference(x, weight), weight, grad)
+        place, self._place = self._place, None
+        if place is None:
+            place = torch.empty_like(
+                weight,
+                dtype=torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32,
+                memory_format=torch.channels_last if weight.dim() == 4 else torch.contiguous_format,
+            )
+        return self._layer.weight_gradient(grad, x, place)
+
+    @staticmethod
+    def _by_torch(linear_map: Any, like: Tensor, grad: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return torch.func.vjp(linear_map, like.detach())[1](grad)[0]  # type: ignore[no-any-return]
+
+
+class _Apply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
+        ctx.derivatives = Derivatives(layer, weight)
+        ctx.save_for_backward(x, weight)
+        return layer.convolve(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        rows = grad if weight.dim() == 2 or not wanted[2] else grad.movedim(1, -1)
+        return (
+            ctx.derivatives.of_input(grad, x, weight) if wanted[0] else None,
+            ctx.derivatives.of_weight(grad, x, weight) if wanted[1] else None,
+            rows.reshape(-1, len(weight)).sum(0, dtype=torch.float32) if wanted[2] else None,
+            None,
+        )
+
+
+def apply(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`layer.convolve`, with gradients."""
+    if not torch.is_grad_enabled():
+        return layer.convolve(x, weight, bias)
+    return _Apply.apply(x, weight, bias, layer)  # type: ignore[no-any-return]
