@@ -37,7 +37,7 @@ sanitize: $(VENV)/dev.installed
 	    ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(SANITIZED) $(BIN)/pytest -q --capture=sys \
 	    -m "not large" -k "not triton" \
 	    tests/test_ops.py tests/test_noise.py tests/test_checks.py tests/test_autograd.py \
-	    tests/test_group_norm.py tests/test_winograd.py
+	    tests/test_group_norm.py tests/test_winograd.py tests/test_adamw.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

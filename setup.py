@@ -37,6 +37,7 @@ setup(
         Extension("dvdp_kernels._cpu", []),
         Extension("dvdp_kernels._group_norm", []),
         Extension("dvdp_kernels._winograd", []),
+        Extension("dvdp_kernels._adamw", []),
         Extension("dvdp_kernels._cuda", [], optional=True),
     ],
     cmdclass={"build_ext": CMakeBuild},

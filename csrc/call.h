@@ -12,7 +12,7 @@
 #ifdef __CUDA_ARCH__
 #define DVDP_UNROLL _Pragma("unroll")
 #define DVDP_NO_UNROLL _Pragma("unroll 1")
-#elif defined(DVDP_ROW_KERNEL)
+#elif defined(DVDP_KERNEL)
 #define DVDP_UNROLL _Pragma("GCC unroll 10")
 #define DVDP_NO_UNROLL
 #else

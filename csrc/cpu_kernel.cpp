@@ -359,7 +359,7 @@ void compute_share(const Call& call, uint32_t begin, uint32_t end) {
 
 }  // namespace
 
-void DVDP_ROW_KERNEL(const Call& call, uint32_t begin, uint32_t end) {
+void DVDP_KERNEL(const Call& call, uint32_t begin, uint32_t end) {
   with_resampling(call, [&](auto kind) {
     constexpr Resampling Kind = decltype(kind)::value;
     constexpr int kFewest = Kind == Resampling::Pool ? 1 : 0;

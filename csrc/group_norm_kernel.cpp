@@ -177,8 +177,8 @@ void run(const NormCall& call, NormPass pass, int64_t begin, int64_t end, const 
 
 }  // namespace
 
-__attribute__((flatten)) void DVDP_NORM_KERNEL(const NormCall& call, NormPass pass, int64_t begin,
-                                               int64_t end, const float* tables, float* sums) {
+__attribute__((flatten)) void DVDP_KERNEL(const NormCall& call, NormPass pass, int64_t begin,
+                                          int64_t end, const float* tables, float* sums) {
   if (call.dtype == DType::Float32) return run<float>(call, pass, begin, end, tables, sums);
   if (call.dtype == DType::BFloat16) return run<BFloat16>(call, pass, begin, end, tables, sums);
   run<Float16>(call, pass, begin, end, tables, sums);

@@ -6,18 +6,10 @@
 #include <string>
 
 #include "group_norm.h"
+#include "instruction_sets.h"
 
 namespace dvdp {
 namespace {
-
-// The name is one that dvdp_kernels._cpu found this processor able to run.
-NormKernel* kernel_named([[maybe_unused]] const std::string& name) {
-#ifdef __x86_64__
-  if (name == "avx512") return norm_avx512;
-  if (name == "avx2") return norm_avx2;
-#endif
-  return norm_baseline;
-}
 
 void launch(int dtype, const std::array<int64_t, 7>& sizes, bool silu, uint32_t drop_below,
             float keep_gain, double eps, const std::array<uintptr_t, 17>& addresses,
@@ -31,7 +23,7 @@ void launch(int dtype, const std::array<int64_t, 7>& sizes, bool silu, uint32_t 
   take(call.x, call.residual, call.skip, call.x_bias, call.weight, call.bias, call.scale,
        call.shift, call.dropout_seed, call.statistics, call.total, call.sums, call.y_grad,
        call.sum_grad, call.x_grad, call.skip_grad, call.y);
-  run_group_norm(call, kernel_named(kernel), threads);
+  run_group_norm(call, DVDP_KERNEL_NAMED(norm, kernel), threads);
 }
 
 }  // namespace

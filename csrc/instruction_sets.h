@@ -12,4 +12,10 @@ inline bool has_avx512() {
 }
 
 }  // namespace dvdp
+
+// The build of a kernel for the instruction set that dvdp_kernels._cpu knows by this name.
+#define DVDP_KERNEL_NAMED(stem, name) \
+  (name == "avx512" ? stem##_avx512 : name == "avx2" ? stem##_avx2 : stem##_baseline)
+#else
+#define DVDP_KERNEL_NAMED(stem, name) stem##_baseline
 #endif

@@ -20,7 +20,7 @@ struct Filters {
 };
 
 struct ConvCall {
-  Images x, y;         // for the filters' gradient, y is the result's gradient
+  Images x, y;  // for the filters' gradient, y is the result's gradient
   int64_t tile_rows, tile_columns;
   const void* packed;  // if null, each panel of `filters` is packed just before its use
   Filters filters;

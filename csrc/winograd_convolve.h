@@ -10,7 +10,8 @@ template <class Scheme>
 void convolve(const ConvCall& shared, Range tiles, Range panels, char* room) {
   constexpr int kReads = Scheme::data.columns, kWrites = Scheme::result.rows;
   const ConvCall call = shared;
-  const int64_t count = tiles.size(), inputs = call.x.channels, row_bytes = inputs * sizeof(Element);
+  const int64_t count = tiles.size(), inputs = call.x.channels,
+                row_bytes = inputs * sizeof(Element);
   const int64_t width = panel_width(call.y.channels), vectors = width / kLanes;
   const PointStrides strides{point_bytes(count * row_bytes), point_bytes(width * row_bytes),
                              point_bytes(count * width * sizeof(float))};
@@ -27,7 +28,8 @@ void convolve(const ConvCall& shared, Range tiles, Range panels, char* room) {
       both_ways<Scheme::data>(pixels, points);
 #pragma GCC unroll 16
       for (int i = 0; i < kPoints<Scheme>; ++i) {
-        store_lanes(reinterpret_cast<Element*>(room + i * strides.left) + t * inputs + c, points[i]);
+        store_lanes(reinterpret_cast<Element*>(room + i * strides.left) + t * inputs + c,
+                    points[i]);
       }
     }
   }

@@ -13,7 +13,7 @@ constexpr SchemeKernels kernels_of(decltype(SchemeKernels::gradient) gradient = 
 
 }  // namespace
 
-const Winograd DVDP_WINOGRAD = {
+const Winograd DVDP_KERNEL = {
     sizeof(Element),
     panel_width,
     {kernels_of<Pointwise>(gradient<Pointwise>), kernels_of<Same>(gradient<Same>),

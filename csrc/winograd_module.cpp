@@ -85,16 +85,22 @@ class Layer {
     call.bias = reinterpret_cast<const float*>(bias);
     const Range tiles{0, x_shape[0] * call.tile_rows * call.tile_columns};
     const int64_t sum_bytes = width_ * sizeof(float), panels = panels_.end;
+    const bool packs_first = !packed && tiles.end > kMostTiles;
+    const bool packs_as_it_goes = !packed && !packs_first;
     const int64_t fitting = kBlockBytes / scheme_.points / (row_bytes_ + sum_bytes);
-    int64_t blocks =
-        divide_up(tiles.end, packed ? std::clamp(fitting, kFewestTiles, kMostTiles) : kMostTiles);
+    int64_t blocks = divide_up(tiles.end, std::clamp(fitting, kFewestTiles, kMostTiles));
+    if (packs_as_it_goes) blocks = 1;
     blocks = std::max(blocks, std::min(divide_up(threads, panels), tiles.end));
     const int64_t most = divide_up(tiles.end, blocks);
     const int64_t room = points_bytes(most * row_bytes_) + points_bytes(most * sum_bytes) +
-                         (packed ? 0 : panel_bytes());
-    char* const rooms = scratch(threads * room);
-    advise_huge_pages(call.y.data, y_shape[0] * y_shape[1] * y_shape[2] * y_shape[3] *
-                                       kernel_.element_size);
+                         (packs_as_it_goes ? panel_bytes() : 0);
+    char* const rooms = scratch(threads * room + (packs_first ? packed_bytes() : 0));
+    if (packs_first) {
+      call.packed = rooms + threads * room;
+      pack(source, reinterpret_cast<uintptr_t>(call.packed), threads);
+    }
+    advise_huge_pages(call.y.data,
+                      y_shape[0] * y_shape[1] * y_shape[2] * y_shape[3] * kernel_.element_size);
 
     // Threads that share a block each transform its tiles, and so read no filter twice.
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
@@ -121,7 +127,8 @@ class Layer {
     blocks = divide_up(blocks, parts) * parts;
 
     const int64_t x_width = kernel_.panel_width(inputs_);
-    const int64_t lane_bytes = divide_up(divide_up(tiles.end, blocks) * kernel_.element_size, 4) * 4;
+    const int64_t lane_bytes =
+        divide_up(divide_up(tiles.end, blocks) * kernel_.element_size, 4) * 4;
     const int64_t room = inputs_ / x_width * points_bytes(lane_bytes * x_width) +
                          points_bytes(lane_bytes * width_) +
                          points_bytes(kGradientRows * x_width * sizeof(float));
@@ -135,7 +142,8 @@ class Layer {
         const Range panels = panels_.share(share / parts, threads / parts);
         const Range own = Range{0, blocks}.share(share % parts, parts);
         ConvCall part = call;
-        if (blocks > 1) part.filters.data = sums + share % parts * count, part.filters.is_float = true;
+        if (blocks > 1)
+          part.filters.data = sums + share % parts * count, part.filters.is_float = true;
         for (int64_t block = own.begin; block < own.end && panels.size(); ++block) {
           scheme_.gradient(part, tiles.share(block, blocks), panels, block > own.begin,
                            rooms + share * room);

@@ -8,7 +8,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dvdp import Process, StepConfig, TrainStep, flat_adamw, train_step
+from dvdp import Process, StepConfig, TrainStep, train_step
 from unets import random_unet
 
 PROCESS = Process((300,))
@@ -115,17 +115,6 @@ def test_gradients_may_overwrite_their_matrices(device, checkpointing, monkeypat
             take(step, range(5), torch.arange(4))
         states.append(step.state_dict())
     assert distance(*states, "exp_avg.") <= (0 if device == "cpu" else 1e-2)
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_the_update_is_the_same_in_any_pieces(precision, monkeypatch):
-    states = []
-    for piece in (2**40, 4096):
-        monkeypatch.setattr(flat_adamw, "_CPU_PIECE", piece)
-        step = TrainStep(random_unet(), PROCESS, StepConfig(precision, clip_norm=0.1))
-        take(step, range(3))
-        states.append(step.state_dict())
-    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

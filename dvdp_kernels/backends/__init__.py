@@ -73,6 +73,26 @@ def load_for(device: torch.device) -> ModuleType:
     return load(backend_for(device))
 
 
+def load_op(package: str, device_type: str) -> ModuleType:
+    """The back end of an op that has a package of its own, with a module for each."""
+    return _load_op(package, device_type, requested)
+
+
+@functools.cache
+def _load_op(package: str, device_type: str, asked_for: str) -> ModuleType:
+    name = backend_for(device_type)
+    if name == "cuda":
+        # These ops' GPU kernels are written in Triton alone.
+        name = "reference" if backend_status()["triton"] else "triton"
+    try:
+        return importlib.import_module(f"{package}.{name}")
+    except ImportError as error:
+        if asked_for != "auto":
+            raise BackendUnavailable(f"back end {name!r} cannot run: {error}") from error
+        warnings.warn(f"{package} falls back to 'reference' ({error})", stacklevel=2)
+        return importlib.import_module(f"{package}.reference")
+
+
 @functools.cache
 def _import(name: str) -> ModuleType | Exception:
     try:

@@ -7,9 +7,6 @@
   of shape (5, N, C).
 """
 
-import functools
-import importlib
-import warnings
 from types import ModuleType
 
 import torch
@@ -66,19 +63,4 @@ def add_up(x: Tensor, x_bias: Tensor | None, residual: Tensor | None) -> Tensor 
 def _backend(x: Tensor) -> ModuleType:
     if x.dtype is torch.float64 or x.numel() == 0:
         return reference
-    return _load(backends.requested, x.device.type)
-
-
-@functools.cache
-def _load(requested: str, device_type: str) -> ModuleType:
-    name = backends.backend_for(device_type)
-    if name == "cuda":
-        # This op's GPU kernels are written in Triton alone.
-        name = "reference" if backends.backend_status()["triton"] else "triton"
-    try:
-        return importlib.import_module(f"{__package__}.{name}")
-    except ImportError as error:
-        if requested != "auto":
-            raise backends.BackendUnavailable(f"back end {name!r} cannot run: {error}") from error
-        warnings.warn(f"group_norm falls back to 'reference' ({error})", stacklevel=2)
-        return reference
+    return backends.load_op(__package__, x.device.type)

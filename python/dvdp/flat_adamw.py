@@ -1,15 +1,14 @@
 """Clipping, AdamW and the moving average, on parameters that are views of flat buffers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
-# Each parameter starts on a cache line of its own, and the gradient's norm is taken row by row.
-_ALIGNMENT, _ROW = 64, 4096
-# The update takes this many values at a time: what a CPU's cache holds, and few launches on a GPU.
-_CPU_PIECE, _GPU_PIECE = 2**20, 2**24
+from dvdp_kernels import adamw_op
+
+# Each parameter starts on a cache line of its own.
+_ALIGNMENT = 64
 
 
 def _round_up(count: int, multiple: int) -> int:
@@ -31,7 +30,7 @@ class FlatAdamW:
                 if (parameter.dim() > 1) == matrices:
                     self._offsets[name] = total
                     total += _round_up(parameter.numel(), _ALIGNMENT)
-            ends.append(total := _round_up(total, _ROW))
+            ends.append(total := _round_up(total, adamw_op.ROW))
         self.matrix_count = ends[0]
 
         self.weights = next(iter(parameters.values())).new_zeros(total)
@@ -63,12 +62,6 @@ class FlatAdamW:
         name, offset = next(iter(self._offsets.items()))
         return self.parameters[name].data_ptr() == self.weights.data_ptr() + 4 * offset
 
-    def _pieces(self) -> Iterator[tuple[slice, Tensor]]:
-        start = 0
-        for buffer in self.gradient_buffers:
-            for piece in buffer.split(_CPU_PIECE if buffer.is_cpu else _GPU_PIECE):
-                yield slice(start, start := start + len(piece)), piece
-
     def update(
         self,
         lr: float,
@@ -79,49 +72,18 @@ class FlatAdamW:
         loss_scale: Tensor | None,
     ) -> Tensor:
         """Uses up the gradients. Returns whether they were not finite, and so changed nothing."""
-        pieces = list(self._pieces())
-        first = pieces[0][1]
-        # One buffer serves all pieces: on a CPU a fresh one costs more than filling it.
-        room = self.weights.new_empty(0 if first.dtype == torch.float32 else len(first))
-
-        def widened(piece: Tensor) -> Tensor:
-            return piece if piece.dtype == torch.float32 else room[: len(piece)].copy_(piece)
-
-        def row_norms(piece: Tensor) -> Tensor:
-            rows = (widened(piece) if piece.is_cpu else piece).view(-1, _ROW)
-            return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32)  # type: ignore[no-any-return]
-
-        # Row by row, the sum is accurate, and does not depend on the number of threads.
-        norm = torch.cat([row_norms(piece) for _, piece in pieces]).norm()
-        skipped = ~norm.isfinite()
-        divisor, found_inf = loss_scale, skipped.float()
+        norm = adamw_op.norm(self.gradient_buffers)
+        skipped, divisor = ~norm.isfinite(), loss_scale
         if clip_norm:
             divisor = (norm / clip_norm).clamp(min=1 if loss_scale is None else loss_scale)
-        counts = self._updates.float().repeat(len(pieces))  # AdamW raises the count it is given
-        self._updates += ~skipped
         # The decay is (1 + n) / (10 + n) at first, so that the average forgets the initial weights.
-        rate = (9 / (10 + self._updates)).clamp(min=1 - ema_decay) * ~skipped
-        for (place, gradient), count in zip(pieces, counts, strict=True):
-            weights = self.weights[place]
-            adamw(
-                [weights],
-                [widened(gradient)],
-                [self._mean[place]],
-                [self._square[place]],
-                [],
-                [count],
-                fused=True,
-                grad_scale=divisor,
-                found_inf=found_inf,
-                amsgrad=False,
-                beta1=betas[0],
-                beta2=betas[1],
-                lr=lr,
-                weight_decay=weight_decay,
-                eps=1e-8,
-                maximize=False,
-            )
-            self.ema[place].lerp_(weights, rate)
+        rate = (9 / (11 + self._updates)).clamp(min=1 - ema_decay)
+        adamw_op.update(
+            adamw_op.State(self.weights, self._mean, self._square, self.ema),
+            self.gradient_buffers,
+            adamw_op.Step(lr, betas, weight_decay, self._updates, divisor, rate, skipped),
+        )
+        self._updates += ~skipped
         return skipped
 
     def state(self) -> dict[str, Tensor]:
