@@ -20,9 +20,7 @@ float row_norm(const Element* row) {
     }
   }
   const Floats lanes = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
-  return std::sqrt(sum);
+  return std::sqrt(across_lanes(lanes, [](Floats a, Floats b) { return a + b; })[0]);
 }
 
 template <class Element>

@@ -143,10 +143,57 @@ DVDP_INLINE Floats load_lanes(const Float16* from) {
   return from_float16(load_unaligned<Halves>(from));
 }
 
+// Within ±limit. NaN stays NaN.
+DVDP_INLINE Floats limited(Floats value, float limit) {
+  const Floats high = Floats{} + limit, low = -high;
+#if defined(__AVX512F__)
+  return _mm512_max_ps(low, _mm512_min_ps(high, value));
+#elif defined(__AVX2__)
+  return _mm256_max_ps(low, _mm256_min_ps(high, value));
+#else
+  return value > high ? high : value < low ? low : value;
+#endif
+}
+
+// For powers within ±126. Half-precision results would round the series' last terms away.
+template <class Element>
+DVDP_INLINE Floats exp2_lanes(Floats power) {
+  // 2ⁿ·2ᶠ with |f| ≤ ½
+  const Floats shifted = power + (0x1.8p23f + 127);
+  const Floats f = power - (shifted - (0x1.8p23f + 127));
+  Floats series;
+  if constexpr (sizeof(Element) == 4) {
+    series = (f * 1.5403530e-4f + 1.3333558e-3f) * f + 9.6181291e-3f;
+    series = ((series * f + 5.5504109e-2f) * f + 0.24022651f) * f + 0.69314718f;
+  } else {
+    series = ((f * 9.5828e-3f + 5.59064e-2f) * f + 0.240241f) * f + 0.6931242f;
+  }
+  return (series * f + 1.f) * Floats(Words(shifted) << 23);
+}
+
+// Combines all lanes, and gives each the result.
+template <class Combine>
+DVDP_INLINE Floats across_lanes(Floats value, Combine combine) {
+#pragma GCC unroll 4
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    Ints other;
+    for (int lane = 0; lane < kLanes; ++lane) other[lane] = lane ^ distance;
+    value = combine(value, pick(value, value, other));
+  }
+  return value;
+}
+
 DVDP_INLINE Floats as_stored(const float*, Floats value) { return value; }
 DVDP_INLINE Halves as_stored(const BFloat16*, Floats value) {
 #ifdef __AVX512BF16__
   return Halves(_mm512_cvtneps_pbh(value));
+#elif defined(__AVX512F__)
+  // bfloat16_bits, in half the instructions.
+  const Words bits = Words(value), lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const Words half = (bits & 0x10000u) != 0 ? Words{} + 0x8000u : Words{} + 0x7fffu;
+  const Words rounded = value == value ? bits + half : Words{} + 0x7fc00000u;
+  const __m512i upper = _mm512_zextsi256_si512(__m256i(truncate(2 * lane + 1)));
+  return Halves(_mm512_castsi512_si256(_mm512_permutexvar_epi16(upper, __m512i(rounded))));
 #else
   return truncate(bfloat16_bits(Words(value)));
 #endif

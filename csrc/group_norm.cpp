@@ -10,10 +10,12 @@
 namespace dvdp {
 namespace {
 
-// Sums are float within a span of rows, and double across spans.
-constexpr int64_t kSpan = 256;
+// Sums are float within a span of rows, and double across spans. Threads share a sample by spans.
+int64_t span_rows(const NormCall& call) {
+  return call.rows > 512 ? 256 : std::max<int64_t>(32, (call.rows + 1) / 2);
+}
 // Below this many values, waking threads costs more than it saves.
-constexpr int64_t kLeastShared = 16384;
+constexpr int64_t kLeastShared = 65536;
 
 float entry(const float* table, int64_t index, float absent) {
   return table ? table[index] : absent;
@@ -27,10 +29,11 @@ class Sample {
         kernel_(kernel),
         index_(index),
         padded_(call.padded()),
+        span_(span_rows(call)),
         tables_(room),
         statistics_(call.statistics + index * 2 * call.channels) {}
 
-  static int64_t spans(const NormCall& call) { return (call.rows + kSpan - 1) / kSpan; }
+  static int64_t spans(const NormCall& call) { return (call.rows - 1) / span_rows(call) + 1; }
   static int64_t room(const NormCall& call) {
     return (NormTables + kNormSums * spans(call)) * call.padded();
   }
@@ -72,8 +75,8 @@ class Sample {
 
   void pass(NormPass which, int threads) const {
     const auto one = [&](int64_t span) {
-      const int64_t first = index_ * call_.rows, end = std::min((span + 1) * kSpan, call_.rows);
-      kernel_(call_, which, first + span * kSpan, first + end, tables_, sums(span));
+      const int64_t first = index_ * call_.rows, end = std::min((span + 1) * span_, call_.rows);
+      kernel_(call_, which, first + span * span_, first + end, tables_, sums(span));
     };
     if (threads == 1 || spans(call_) == 1) {
       for (int64_t span = 0; span < spans(call_); ++span) one(span);
@@ -89,7 +92,7 @@ class Sample {
       const double origin = double(sums(0)[first]) + added(first);
       double sum = 0, squares = 0;
       for (int64_t span = 0; span < spans(call_); ++span) {
-        const double rows = double(std::min(kSpan, call_.rows - span * kSpan));
+        const double rows = double(std::min(span_, call_.rows - span * span_));
         for (int64_t c = first; c < first + size; ++c) {
           const double pivot = double(sums(span)[c]) + added(c) - origin, own = sums(span, 1)[c];
           sum += own + rows * pivot;
@@ -136,7 +139,7 @@ class Sample {
 
   const NormCall& call_;
   NormKernel* const kernel_;
-  const int64_t index_, padded_;
+  const int64_t index_, padded_, span_;
   float* const tables_;
   float* const statistics_;
 };

@@ -1,4 +1,6 @@
 // The passes of group normalisation, compiled once for each instruction set.
+#include <algorithm>
+
 #include "cpu_lanes.h"
 #include "group_norm.h"
 
@@ -41,20 +43,6 @@ DVDP_INLINE void add_to(float* sums, Floats value, Count count) {
   store(sums, load_lanes(sums) + value, count);
 }
 
-DVDP_INLINE Floats sigmoid(Floats z) {
-  // e⁻ᶻ = 2ⁿ·2ᶠ with |f| ≤ ½. The limits keep all products normal, and let NaN through.
-  Floats power = z * -1.44269504f;
-  power = power > 64.f ? 64.f : power;
-  power = power < -64.f ? -64.f : power;
-  const Floats shifted = power + 0x1.8p23f;
-  const Floats f = power - (shifted - 0x1.8p23f);
-  Floats series = f * 1.5403530e-4f + 1.3333558e-3f;
-  series = ((series * f + 9.6181291e-3f) * f + 5.5504109e-2f) * f + 0.24022651f;
-  series = (series * f + 0.69314718f) * f + 1.f;
-  const Floats gate = 1.f / (1.f + series * Floats((Words(shifted) + 127u) << 23));
-  return z < -44.f ? 0.f : gate;
-}
-
 class Dropout {
  public:
   explicit Dropout(const NormCall& call)
@@ -82,36 +70,85 @@ class Dropout {
 
 #define DVDP_VECTOR [&](int64_t c, auto count) __attribute__((always_inline))
 
+// Each vector of channels goes through a band of rows with its tables and sums in registers.
+constexpr int64_t kBand = 16;
+
+struct Band {
+  int64_t top, rows;
+  bool has_next;  // Fetching from past an image's end may cost a page walk for each line.
+
+  Band(const NormCall& call, int64_t top, int64_t end)
+      : top(top),
+        rows(std::min(kBand, end - top)),
+        has_next(top + kBand < call.samples * call.rows) {}
+};
+
+// One vector of channels in a band. It is null if its image is.
+template <class Element, class Count>
+class Column {
+ public:
+  DVDP_INLINE Column(const void* image, int64_t width, Band band, int64_t c, Count count)
+      : width_(width), count_(count) {
+    if (!image) return;
+    Element* const top = static_cast<Element*>(const_cast<void*>(image)) + band.top * width;
+    // Between them, a band's columns fetch the next band in the order of its addresses.
+    first_ = top + c, ahead_ = top + kBand * (c + (band.has_next ? width : 0));
+  }
+
+  explicit operator bool() const { return first_; }
+  DVDP_INLINE Floats read(int64_t row) const {
+    __builtin_prefetch(ahead_ + row * kLanes);
+    return load(first_ + row * width_, count_);
+  }
+  DVDP_INLINE void write(int64_t row, Floats value) const {
+    __builtin_prefetch(ahead_ + row * kLanes);
+    store(first_ + row * width_, value, count_);
+  }
+
+ private:
+  Element *first_ = nullptr, *ahead_ = nullptr;
+  int64_t width_;
+  Count count_;
+};
+
+template <class Element>
+void add_up(const NormCall& call, Band band) {
+  const int64_t own = call.own, extra = call.channels - own;
+  each_vector(
+      0, own, DVDP_VECTOR {
+        using Part = Column<Element, decltype(count)>;
+        const Part x(call.x, own, band, c, count), residual(call.residual, own, band, c, count);
+        const Part total(call.total, call.channels, band, c, count);
+        const Floats bias = call.x_bias ? load(call.x_bias + c, count) : -Floats{};
+        for (int64_t i = 0; i < band.rows; ++i) {
+          const Floats sum = x.read(i) + bias;
+          total.write(i, residual ? sum + residual.read(i) : sum);
+        }
+      });
+  for (int64_t row = band.top; row < band.top + band.rows && extra; ++row) {
+    memcpy(static_cast<Element*>(call.total) + row * call.channels + own,
+           static_cast<const Element*>(call.skip) + row * extra, extra * sizeof(Element));
+  }
+}
+
 template <class Element>
 void measure(const NormCall call, int64_t begin, int64_t end, float* sums) {
-  const int64_t own = call.own, channels = call.channels, padded = call.padded();
-  for (int64_t row = begin; row < end; ++row) {
-    const Element* values = static_cast<const Element*>(call.x) + row * own;
-    if (call.total) {
-      Element* const total = static_cast<Element*>(call.total) + row * channels;
-      const auto* residual = static_cast<const Element*>(call.residual);
-      each_vector(
-          0, own, DVDP_VECTOR {
-            Floats sum = load(values + c, count);
-            if (call.x_bias) sum += load(call.x_bias + c, count);
-            if (residual) sum += load(residual + row * own + c, count);
-            store(total + c, sum, count);
-          });
-      if (call.skip) {
-        const Element* skip = static_cast<const Element*>(call.skip) + row * (channels - own);
-        memcpy(total + own, skip, (channels - own) * sizeof(Element));
-      }
-      values = total;
-    }
-    if (row == begin) {
-      each_vector(
-          0, channels, DVDP_VECTOR { store(sums + c, load(values + c, count), count); });
-    }
+  const void* const image = call.total ? call.total : call.x;
+  for (int64_t top = begin; top < end; top += kBand) {
+    const Band band(call, top, end);
+    if (call.total) add_up<Element>(call, band);
     each_vector(
-        0, channels, DVDP_VECTOR {
-          const Floats offset = load(values + c, count) - load_lanes(sums + c);
-          add_to(sums + padded + c, offset, count);
-          add_to(sums + 2 * padded + c, offset * offset, count);
+        0, call.channels, DVDP_VECTOR {
+          const Column<Element, decltype(count)> x(image, call.channels, band, c, count);
+          const Floats pivot = top == begin ? x.read(0) : load_lanes(sums + c);
+          Floats first{}, second{};
+          for (int64_t i = 0; i < band.rows; ++i) {
+            const Floats offset = x.read(i) - pivot;
+            first += offset, second += offset * offset;
+          }
+          store(sums + c, pivot, count);
+          add_to(sums + call.padded() + c, first, count);
+          add_to(sums + 2 * call.padded() + c, second, count);
         });
   }
 }
@@ -120,43 +157,65 @@ void measure(const NormCall call, int64_t begin, int64_t end, float* sums) {
 template <class Element, NormPass pass>
 void transform(const NormCall call, int64_t begin, int64_t end, const float* tables, float* sums) {
   const int64_t channels = call.channels, padded = call.padded();
-  const auto* const x = static_cast<const Element*>(call.total ? call.total : call.x);
-  const auto* const y_grad = static_cast<const Element*>(call.y_grad);
-  const auto* const sum_grad = static_cast<const Element*>(call.sum_grad);
-  auto* const y = static_cast<Element*>(call.y);
   const Dropout drop(call);
 
-  const auto segment = [&](int64_t row, int64_t first, int64_t last, void* x_grad) {
+  const auto segment = [&](Band band, int64_t first, int64_t last, void* target) {
     each_vector(
         first, last, DVDP_VECTOR {
+          using Part = Column<Element, decltype(count)>;
+          const auto image = [&](const void* data) { return Part(data, channels, band, c, count); };
+          const auto x = image(call.total ? call.total : call.x), y = image(call.y);
+          const auto y_grad = image(call.y_grad), sum_grad = image(call.sum_grad);
+          const Part x_grad(target, last - first, band, c - first, count);
           const auto table = [&](NormTable name) { return load_lanes(tables + name * padded + c); };
-          const int64_t at = row * channels + c;
-          const Floats normal = (load(x + at, count) - table(Centre)) * table(InverseStd);
-          Floats z = normal * table(Gain) + table(Lift), slope = Floats{} + 1.f;
-          if (call.silu) {
-            const Floats gate = sigmoid(z);
-            z *= gate;
-            slope = gate + z * (1.f - gate);
+          const Floats centre = table(Centre), inverse_std = table(InverseStd), lift = table(Lift);
+          const Floats gain = table(Gain) * inverse_std, plain = table(Plain) * inverse_std;
+          const Floats along = table(Along) * inverse_std;
+          // One long chain for each row would fill the processor's window, so these are short
+          // loops.
+          const int64_t at = band.top * channels + c;
+          Floats offset[kBand], z[kBand], work[kBand];
+          for (int64_t i = 0; i < band.rows; ++i) {
+            offset[i] = x.read(i) - centre;
+            z[i] = offset[i] * gain + lift;
+            // The limit keeps all products normal.
+            work[i] = limited(z[i] * -1.44269504f, 64.f);
           }
-          if (pass != NormPass::MeasureGradient && y) store(y + at, drop(z, at), count);
+          if (call.silu) {
+            for (int64_t i = 0; i < band.rows; ++i) work[i] = 1.f + exp2_lanes<Element>(work[i]);
+            for (int64_t i = 0; i < band.rows; ++i) {
+              const Floats gate = z[i] < -44.f ? 0.f : 1.f / work[i];
+              z[i] *= gate;
+              if (pass != NormPass::Apply) work[i] = gate + z[i] * (1.f - gate);
+            }
+          }
+          if (pass != NormPass::MeasureGradient && y) {
+            for (int64_t i = 0; i < band.rows; ++i) y.write(i, drop(z[i], at + i * channels));
+          }
           if constexpr (pass == NormPass::Apply) return;
 
-          Floats grad = drop(load(y_grad + at, count) * slope, at);
+          Floats sum{}, sum_along{};
+          for (int64_t i = 0; i < band.rows; ++i) {
+            const Floats normal = offset[i] * inverse_std, given = y_grad.read(i);
+            Floats grad = drop(call.silu ? given * work[i] : given, at + i * channels);
+            if constexpr (pass == NormPass::ApplyGradient) {
+              grad = grad * gain - plain - normal * along;
+              if (sum_grad) grad += sum_grad.read(i);
+              x_grad.write(i, grad);
+            }
+            sum += grad, sum_along += grad * normal;
+          }
+          if constexpr (pass == NormPass::ApplyGradient) add_to(sums + c, sum, count);
           if constexpr (pass == NormPass::MeasureGradient) {
-            add_to(sums + padded + c, grad, count);
-            add_to(sums + 2 * padded + c, grad * normal, count);
-          } else {
-            grad = (grad * table(Gain) - table(Plain) - normal * table(Along)) * table(InverseStd);
-            if (sum_grad) grad += load(sum_grad + at, count);
-            store(static_cast<Element*>(x_grad) + row * (last - first) + (c - first), grad, count);
-            add_to(sums + c, grad, count);
+            add_to(sums + padded + c, sum, count), add_to(sums + 2 * padded + c, sum_along, count);
           }
         });
   };
   const int64_t own = pass == NormPass::ApplyGradient ? call.own : channels;
-  for (int64_t row = begin; row < end; ++row) {
-    segment(row, 0, own, call.x_grad);
-    if (own < channels) segment(row, own, channels, call.skip_grad);
+  for (int64_t top = begin; top < end; top += kBand) {
+    const Band band(call, top, end);
+    segment(band, 0, own, call.x_grad);
+    if (own < channels) segment(band, own, channels, call.skip_grad);
   }
 }
 

@@ -2,6 +2,7 @@
 // Channels are multiples of 16. They are worked on in panels, and tiles in blocks.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace dvdp {
@@ -34,6 +35,14 @@ struct Range {
   Range share(int64_t index, int64_t shares) const {
     return {begin + size() * index / shares, begin + size() * (index + 1) / shares};
   }
+  // Calls `use(run, part)` for each run of `length` that the range meets, with its part of that
+  // run.
+  template <class Use>
+  void by_runs_of(int64_t length, Use use) const {
+    for (int64_t at = begin; at < end; at = (at / length + 1) * length) {
+      use(at / length, Range{at % length, std::min(length, end - at / length * length)});
+    }
+  }
 };
 
 // From one point's values to the next's. The extra line keeps the points in different cache sets.
@@ -52,6 +61,15 @@ struct SchemeKernels {
   void (*gradient)(const ConvCall& call, Range tiles, Range panels, bool add, char* room);
 };
 
+// (sample, token, 3, head, depth) values, and a result without the 3. 16 divides tokens and depth.
+struct AttentionCall {
+  void *qkv, *out;
+  int64_t tokens, heads, depth;
+};
+
+// The queries that are worked on at a time.
+constexpr int64_t kQueryRows = 24;
+
 struct Winograd {
   int64_t element_size;
   int64_t (*panel_width)(int64_t channels);
@@ -60,6 +78,9 @@ struct Winograd {
   // Adds up `parts` arrays of `count` values into the given stretch of `filters`.
   void (*add_up)(const float* parts, int64_t part_count, int64_t count, Range stretch,
                  const Filters& filters);
+  // Needs room for one head's keys and values, and kQueryRows queries' results, scores and weights.
+  void (*attend)(const AttentionCall& call, int64_t sample, int64_t head, Range queries,
+                 char* room);
 };
 
 extern const Winograd winograd_avx2, winograd_avx512, winograd_avx512bf16;

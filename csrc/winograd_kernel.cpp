@@ -1,4 +1,5 @@
 // The kernels of winograd.h, compiled once for each instruction set.
+#include "winograd_attention.h"
 #include "winograd_convolve.h"
 #include "winograd_gradient.h"
 
@@ -19,6 +20,7 @@ const Winograd DVDP_KERNEL = {
     {kernels_of<Pointwise>(gradient<Pointwise>), kernels_of<Same>(gradient<Same>),
      kernels_of<Enlarge>(gradient<Enlarge>), kernels_of<Reduce>(gradient<Reduce>),
      kernels_of<EnlargeAdjoint>(), kernels_of<ReduceAdjoint>()},
-    add_up};
+    add_up,
+    attend};
 
 }  // namespace dvdp

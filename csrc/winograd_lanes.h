@@ -29,7 +29,8 @@ DVDP_INLINE Floats multiply_add(Floats sum, Words a, Words b) {
 }
 #endif
 
-constexpr int kDepth = 4 / sizeof(Element);
+constexpr int64_t kElementBytes = sizeof(Element);
+constexpr int kDepth = 4 / kElementBytes;
 constexpr int kMostVectors = kLanes / 4;               // of a panel
 constexpr int kAccumulators = kLanes == 16 ? 24 : 12;  // three quarters of the registers
 

@@ -41,13 +41,16 @@ const auto kKernels = usable_kernels();
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+struct alignas(64) Line {
+  char bytes[64];
+};
+
 // Kept from call to call, since fresh memory costs more than a small convolution.
+thread_local std::vector<Line> kept;
+
 char* scratch(int64_t bytes) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  thread_local std::vector<Line> kept;
-  kept.resize(std::max<size_t>(kept.size(), divide_up(bytes, sizeof(Line))));
+  const size_t lines = divide_up(bytes, sizeof(Line));
+  if (lines > kept.size()) kept = std::vector<Line>(lines);
   return kept.data()->bytes;
 }
 
@@ -106,12 +109,9 @@ class Layer {
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
     for (int share = 0; share < threads; ++share) {
       const Range pieces = Range{0, blocks * panels}.share(share, threads);
-      for (int64_t piece = pieces.begin; piece < pieces.end;) {
-        const int64_t block = piece / panels, stop = std::min(pieces.end, (block + 1) * panels);
-        scheme_.convolve(call, tiles.share(block, blocks), {piece % panels, stop - block * panels},
-                         rooms + share * room);
-        piece = stop;
-      }
+      pieces.by_runs_of(panels, [&](int64_t block, Range own) {
+        scheme_.convolve(call, tiles.share(block, blocks), own, rooms + share * room);
+      });
     }
   }
 
@@ -186,6 +186,23 @@ class Layer {
   const int64_t row_bytes_;
 };
 
+void attend(const std::string& name, uintptr_t qkv, uintptr_t out, const Shape& shape,
+            int threads) {
+  const Winograd& kernel = *kKernels.at(name);
+  const int64_t tokens = shape[1], heads = shape[2], depth = shape[3], size = kernel.element_size;
+  const AttentionCall call{reinterpret_cast<void*>(qkv), reinterpret_cast<void*>(out), tokens,
+                           heads, depth};
+  const int64_t room = 2 * tokens * depth * size + kQueryRows * (4 * depth + (4 + size) * tokens);
+  char* const rooms = scratch(threads * room);
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  for (int share = 0; share < threads; ++share) {
+    const Range queries = Range{0, shape[0] * heads * tokens}.share(share, threads);
+    queries.by_runs_of(tokens, [&](int64_t head, Range own) {
+      kernel.attend(call, head / heads, head % heads, own, rooms + share * room);
+    });
+  }
+}
+
 }  // namespace
 }  // namespace dvdp
 
@@ -198,6 +215,8 @@ PYBIND11_MODULE(_winograd, module) {
       .def("pack", &Layer::pack, unlocked)
       .def("convolve", &Layer::convolve, unlocked)
       .def("gradient", &Layer::gradient, unlocked);
+  module.def("attend", dvdp::attend, unlocked);
+  module.def("scratch_bytes", [] { return dvdp::kept.capacity() * sizeof(dvdp::Line); });
   module.def("advise_huge_pages", [](uintptr_t address, uintptr_t bytes) {
     dvdp::advise_huge_pages(reinterpret_cast<void*>(address), bytes);
   });

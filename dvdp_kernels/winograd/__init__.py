@@ -1,4 +1,4 @@
-"""The UNet's convolutions and linear layers on a CPU, with fewer products. Not a public op.
+"""The UNet's convolutions, linear layers and attention on a CPU. Not a public op.
 
 The kernels read float32 weights as they are, whatever the dtype of the arithmetic.
 """
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import backends, modes
+from . import kernels
 from .autograd import Derivatives, apply, gradients_into
-from .kernels import Convolution, Layer, Scheme, available, fits, freeze
+from .kernels import Convolution, Layer, Scheme, available, fits, freeze, scratch_bytes
 
 __all__ = [
     "Convolution",
@@ -18,11 +19,13 @@ __all__ = [
     "Layer",
     "Scheme",
     "apply",
+    "attend",
     "available",
     "freeze",
     "gradients_into",
     "kernel_for",
     "layer_for",
+    "scratch_bytes",
 ]
 
 _cached_layer = functools.cache(Layer)
@@ -57,3 +60,11 @@ def layer_for(weight: Tensor, dtype: torch.dtype, scheme: Scheme | None = None) 
     if type(weight) in modes.PLAIN_TYPES and fits(shape, scheme) and (kernel := kernel_for(dtype)):
         return _cached_layer(kernel, scheme, shape)
     return None
+
+
+def attend(qkv: Tensor) -> Tensor | None:
+    """`kernels.attend`, or None if torch must. It has no gradient."""
+    if not qkv.is_cpu or type(qkv) is not Tensor or modes.is_observed() or modes.is_transformed():
+        return None
+    kernel = kernel_for(qkv.dtype)
+    return None if kernel is None or qkv.requires_grad else kernels.attend(kernel, qkv)

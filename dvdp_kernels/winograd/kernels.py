@@ -46,6 +46,16 @@ def fits(shape: torch.Size, scheme: Scheme) -> bool:
     return channels and shape[2:] in taps
 
 
+def _dtype_of(kernel: str) -> torch.dtype:
+    return torch.bfloat16 if kernel.endswith("bf16") else torch.float32
+
+
+def _dense(x: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
+    if x.dtype is not dtype or not x.is_cpu:
+        raise ValueError(f"kernels for {dtype} on a CPU do not fit {x.dtype} on {x.device}")
+    return x.contiguous(memory_format=layout).resolve_neg()
+
+
 class Layer:
     """A scheme for weights of one shape. A matrix acts on the last axis, as in `F.linear`."""
 
@@ -53,9 +63,10 @@ class Layer:
         if not fits(shape, scheme):
             raise ValueError(f"no {scheme.name} kernel for weights of shape {tuple(shape)}")
         self.scheme, self.shape = scheme, shape
-        self.dtype = torch.bfloat16 if kernel.endswith("bf16") else torch.float32
+        self.dtype = _dtype_of(kernel)
         self._outputs, self._inputs = shape[:2]
         self._is_matrix, self._taps = len(shape) == 2, shape[2:].numel()
+        self._layout = torch.contiguous_format if self._is_matrix else torch.channels_last
         self._forward = _extension().Layer(kernel, scheme, self._outputs, self._inputs)
         self._adjoint = _extension().Layer(kernel, _ADJOINTS[scheme], self._inputs, self._outputs)
 
@@ -87,7 +98,7 @@ class Layer:
         self._check_gradient(grad, x.shape)
         if self._readable(out, adjoint=True) is not out:
             raise ValueError(f"cannot write a gradient to {out.dtype} with strides {out.stride()}")
-        x, grad = self._dense(x), self._dense(grad)
+        x, grad = (_dense(image, self.dtype, self._layout) for image in (x, grad))
         if not x.numel():
             return out.zero_()
         images = (
@@ -109,17 +120,13 @@ class Layer:
     def _run(
         self, way: Any, x: Tensor, shape: Any, packed: int, source: Any, bias: Tensor | None
     ) -> Tensor:
-        x = self._dense(x)
+        x = _dense(x, self.dtype, self._layout)
         y = torch.empty(shape, dtype=self.dtype, device=x.device, memory_format=self._layout)
         if y.numel():
             images = (x.data_ptr(), self._as_image(x.shape), y.data_ptr(), self._as_image(y.shape))
             added = 0 if bias is None else bias.data_ptr()
             way.convolve(*images, packed, source, added, torch.get_num_threads())
         return y
-
-    @functools.cached_property
-    def _layout(self) -> torch.memory_format:
-        return torch.contiguous_format if self._is_matrix else torch.channels_last
 
     def _as_image(self, shape: torch.Size) -> Sequence[int]:
         return (1, shape[-1], 1, shape[:-1].numel()) if self._is_matrix else shape
@@ -139,13 +146,6 @@ class Layer:
     def _check_gradient(self, grad: Tensor, x_shape: torch.Size) -> None:
         if grad.shape != self._result_shape(x_shape):
             raise ValueError(f"a gradient of shape {tuple(grad.shape)} does not fit the result")
-
-    def _dense(self, x: Tensor) -> Tensor:
-        if x.dtype is not self.dtype or not x.is_cpu:
-            raise ValueError(
-                f"kernels for {self.dtype} on a CPU do not fit {x.dtype} on {x.device}"
-            )
-        return x.contiguous(memory_format=self._layout).resolve_neg()
 
     def _wide(self, bias: Tensor | None) -> Tensor | None:
         if bias is None:
@@ -186,3 +186,19 @@ def freeze(layers: Sequence[tuple[Layer, Tensor, Tensor | None]]) -> list[Convol
         _extension().advise_huge_pages(rooms.data_ptr(), len(rooms))
     pairs = zip(layers, rooms.split(sizes), strict=True)
     return [layer._frozen(weight, bias, room) for (layer, weight, bias), room in pairs]
+
+
+def attend(kernel: str, qkv: Tensor) -> Tensor | None:
+    """From (N, tokens, 3, heads, depth) to (N, tokens, heads × depth), or None if it cannot."""
+    samples, tokens, three, heads, depth = qkv.shape
+    if three != 3 or tokens % _CHANNEL_MULTIPLE or depth % _CHANNEL_MULTIPLE or not qkv.numel():
+        return None
+    qkv = _dense(qkv, _dtype_of(kernel), torch.contiguous_format)
+    out, sizes = qkv.new_empty((samples, tokens, heads * depth)), (samples, tokens, heads, depth)
+    _extension().attend(kernel, qkv.data_ptr(), out.data_ptr(), sizes, torch.get_num_threads())
+    return out
+
+
+def scratch_bytes() -> int:
+    """The memory that the kernels keep for this thread, outside torch's allocator."""
+    return _extension().scratch_bytes() if available() else 0  # type: ignore[no-any-return]

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from dvdp.unet_config import UNetConfig
 from dvdp.unet_weights import Stream, Weights
+from dvdp_kernels import winograd
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
 # Without AMX, torch's fused bfloat16 attention runs at under half the speed of two plain products.
-# Those store their scores, so they serve short sequences only.
+# Those store their scores, so they serve short sequences only; the shortest do not repay the calls.
 _MOST_PLAIN_TOKENS = 0 if torch.cpu._is_amx_tile_supported() else 256
 
 
@@ -22,10 +23,17 @@ def zeroed(layer: Layer) -> Layer:
     return layer
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= _MOST_PLAIN_TOKENS:
-        return ((query * query.shape[3] ** -0.5) @ key.mT).softmax(-1) @ value
-    return F.scaled_dot_product_attention(query, key, value)
+def _attend(qkv: Tensor) -> Tensor:
+    """From (N, tokens, 3, heads, depth) to (N, tokens, heads × depth)."""
+    if (mixed := winograd.attend(qkv)) is not None:
+        return mixed
+    # Unbinding first makes backward stack the three gradients in the layout of `qkv`.
+    query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+    if qkv.is_cpu and qkv.dtype == torch.bfloat16 and 16 < qkv.shape[1] <= _MOST_PLAIN_TOKENS:
+        mixed = ((query * query.shape[3] ** -0.5) @ key.mT).softmax(-1) @ value
+    else:
+        mixed = F.scaled_dot_product_attention(query, key, value)
+    return mixed.transpose(1, 2).flatten(2)
 
 
 class Attention(nn.Module):
@@ -40,10 +48,7 @@ class Attention(nn.Module):
         normal, x = weights.normalise(self.norm, h, keep=True)
         tokens = normal.x.permute(0, 2, 3, 1).flatten(1, 2)
         qkv = weights.linear(self.qkv, tokens).unflatten(2, (3, self.heads, -1))
-        # Unbinding first makes backward stack the three gradients in the layout of `qkv`.
-        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
-        mixed = _attend(query, key, value).transpose(1, 2).flatten(2)
-        out = weights.linear(self.out, mixed).unflatten(1, x.shape[2:])
+        out = weights.linear(self.out, _attend(qkv)).unflatten(1, x.shape[2:])
         return Stream(out.permute(0, 3, 1, 2), None, x)
 
 
