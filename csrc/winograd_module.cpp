@@ -87,6 +87,7 @@ class Layer {
     call.packed = reinterpret_cast<const void*>(packed);
     call.bias = reinterpret_cast<const float*>(bias);
     const Range tiles{0, x_shape[0] * call.tile_rows * call.tile_columns};
+    if (!tiles.size()) return;
     const int64_t sum_bytes = width_ * sizeof(float), panels = panels_.end;
     const bool packs_first = !packed && tiles.end > kMostTiles;
     const bool packs_as_it_goes = !packed && !packs_first;

@@ -147,11 +147,11 @@ def describe_call(form: Form, tensors: Tensors, gains: Gains) -> KernelCall:
         blocks,
         [image(t) for t in (*tensors[:KEY], out, out if results == 2 else None)],
         [gain and tuple(map(stride, gain)) for gain in gains],
-        _allocator(out, x.device),
+        allocator(out, x.device),
     )
 
 
-def _allocator(like: Tensor, device: torch.device) -> Callable[[], Tensor]:
+def allocator(like: Tensor, device: torch.device) -> Callable[[], Tensor]:
     """The allocators of Inductor's generated code skip the dispatcher, and take half the time."""
     metadata = (tuple(like.shape), like.stride(), like.dtype)
     if device.type == "cpu":

@@ -242,13 +242,13 @@ def attention(qkv):
 def test_attention_is_as_accurate_as_torchs(kernel, sizes, spread, threads):
     samples, tokens, heads, depth = sizes
     torch.manual_seed(sum(sizes))
-    dtype = torch.bfloat16 if kernel.endswith("bf16") else torch.float32
+    dtype = winograd.extension.dtype_of(kernel)
     qkv = (spread * torch.randn(samples, 16 * tokens, 3, heads, 16 * depth)).to(dtype)
-    exact, found = attention(qkv.double()), winograd.kernels.attend(kernel, qkv)
+    exact, found = attention(qkv.double()), winograd.attention.attend(kernel, qkv)
     assert error(found, exact) <= 3 * error(attention(qkv), exact) + torch.finfo(dtype).eps
     torch.set_num_threads(threads)
     qkv[:-1] = torch.nan
-    again = winograd.kernels.attend(kernel, qkv)
+    again = winograd.attention.attend(kernel, qkv)
     assert torch.equal(again[-1], found[-1])
     assert again[:-1].isnan().all()
 

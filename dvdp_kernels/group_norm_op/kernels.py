@@ -4,16 +4,19 @@
   are each channel's group mean and inverse deviation, of shape (N, 2, C);
 - `backward(operands, options, statistics, gradients)`, whose operands have no residual or skip.
   It fills the gradients, and returns those of x_bias, weight, bias, scale and shift per sample,
-  of shape (5, N, C).
+  of shape (5, N, C);
+- perhaps `prepare_forward(operands, options)`, which returns a quicker `forward` for such calls.
 """
 
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import backends
-from ..layout import arithmetic_dtype
+from ..layout import allocator, arithmetic_dtype
 from . import reference
 from .operands import Gradients, Operands, Options, check, empty_image, ready
 
@@ -40,6 +43,22 @@ def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor | None
     results = empty_results(operands, options)
     _backend(operands.x).forward(operands, options, *results)
     return results
+
+
+def prepare_forward(
+    operands: Operands, options: Options
+) -> Callable[[Operands], tuple[Tensor, Any]]:
+    """`forward` less its statistics, for operands with these ones' metadata, one call at a time."""
+    backend, (like, _, statistics) = _backend(operands.x), empty_results(operands, options)
+    prepare, allocate = getattr(backend, "prepare_forward", None), allocator(like, like.device)
+    launch = prepare(operands, options) if prepare else backend.forward
+
+    def run(operands: Operands) -> tuple[Tensor, Tensor | None]:
+        y, total = allocate(), allocate() if options.keep_sum else None
+        launch(operands, options, y, total, statistics)
+        return y, total
+
+    return run
 
 
 def backward(operands: Operands, options: Options, statistics: Tensor, grads: Gradients) -> Tensor:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import backends, modes
-from . import kernels
+from . import attention
 from .autograd import Derivatives, apply, gradients_into
-from .kernels import Convolution, Layer, Scheme, available, fits, freeze, scratch_bytes
+from .extension import available, scratch_bytes
+from .layer import Convolution, Layer, Scheme, fits, freeze
 
 __all__ = [
     "Convolution",
@@ -63,8 +64,8 @@ def layer_for(weight: Tensor, dtype: torch.dtype, scheme: Scheme | None = None) 
 
 
 def attend(qkv: Tensor) -> Tensor | None:
-    """`kernels.attend`, or None if torch must. It has no gradient."""
+    """`attention.attend`, or None if torch must. It has no gradient."""
     if not qkv.is_cpu or type(qkv) is not Tensor or modes.is_observed() or modes.is_transformed():
         return None
     kernel = kernel_for(qkv.dtype)
-    return None if kernel is None or qkv.requires_grad else kernels.attend(kernel, qkv)
+    return None if kernel is None or qkv.requires_grad else attention.attend(kernel, qkv)

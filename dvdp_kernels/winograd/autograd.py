@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import modes
-from .kernels import Layer
+from .layer import Layer
 
 _places: dict[Tensor, Tensor] = {}
 
@@ -44,11 +44,8 @@ class Derivatives:
             return self._by_torch(lambda weight: self._layer.reference(x, weight), weight, grad)
         place, self._place = self._place, None
         if place is None:
-            place = torch.empty_like(
-                weight,
-                dtype=torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32,
-                memory_format=torch.channels_last if weight.dim() == 4 else torch.contiguous_format,
-            )
+            dtype = torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32
+            place = torch.empty_like(weight, dtype=dtype, memory_format=self._layer.layout)
         return self._layer.weight_gradient(grad, x, place)
 
     @staticmethod

@@ -114,7 +114,9 @@ class PackedWeights(FrozenWeights):
             layer: (None, convolution, self.read(layer.bias))
             for layer, convolution in zip(self._kernels, frozen, strict=True)
         }
-        self._norms: dict[tuple[nn.Module, torch.Size], tuple[Tensor, Tensor, Options]] = {}
+        self._norms: dict[
+            tuple[nn.Module, torch.Size], tuple[Tensor, Tensor, Callable[..., Any]]
+        ] = {}
 
     def linear(self, layer: Any, x: Tensor) -> Tensor:
         return self._run(layer, x, self._pack_matrix).x
@@ -157,14 +159,14 @@ class PackedWeights(FrozenWeights):
         skip, scale, shift = options.get("skip"), options.get("scale"), options.get("shift")
         operands = Operands(h.x, h.residual, skip, h.bias, weight, bias, scale, shift, None)
         if known:
-            y, total, _ = kernels.forward(operands, known[2])
+            y, total = known[2](operands)
             return Stream(y) if conv is None else self.convolve(conv, y), total
         result = super().normalise(norm, h, conv, keep=keep, **options)
         # That call has checked these operands, and later ones will be laid out as they are.
         if all(a is b for a, b in zip(operands, ready(operands), strict=True)):
             summed = keep or h.residual is not None or skip is not None
             settings = Options(norm.num_groups, norm.eps, options.get("silu", False), 0.0, summed)
-            self._norms[norm, h.x.shape] = weight, bias, settings
+            self._norms[norm, h.x.shape] = weight, bias, kernels.prepare_forward(operands, settings)
         return result
 
 
