@@ -137,10 +137,12 @@ struct Product {
   int64_t pace;
 };
 
-template <int Vectors>
-constexpr int kRows = kAccumulators / (Vectors > 1 ? Vectors : 2);
+// The transposed product has kGradientRows rows, and a last group of few would wait on its sums.
+template <bool Transposed, int Vectors>
+constexpr int kRows = Transposed&& Vectors < kMostVectors ? kGradientRows / Vectors
+                                                          : kAccumulators / std::max(Vectors, 2);
 
-template <bool Transposed, int Vectors, int Rows = kRows<Vectors>>
+template <bool Transposed, int Vectors, int Rows = kRows<Transposed, Vectors>>
 DVDP_INLINE void multiply_rows(Product p) {
   const int64_t down = Transposed ? 4 : p.stride, across = Transposed ? p.stride : 4;
   for (; p.rows >= Rows; p.rows -= Rows, p.left += Rows * down, p.sums += Rows * Vectors) {
@@ -153,7 +155,7 @@ DVDP_INLINE void multiply_rows(Product p) {
       for (int v = 0; v < Vectors; ++v) {
         panel[v] = load_unaligned<Words>(p.panel + (k * Vectors + v) * sizeof(Words));
       }
-#pragma GCC unroll 12
+#pragma GCC unroll 16
       for (int row = 0; row < Rows; ++row) {
         const Words left = Words{} + load_unaligned<uint32_t>(p.left + row * down + k * across);
 #pragma GCC unroll 4
@@ -175,7 +177,7 @@ struct PointStrides {
 
 template <bool Transposed, int Vectors>
 DVDP_INLINE void multiply_points(Product p, int points, PointStrides strides) {
-  const int64_t groups = (p.rows + kRows<Vectors> - 1) / kRows<Vectors>;
+  const int64_t groups = (p.rows + kRows<Transposed, Vectors> - 1) / kRows<Transposed, Vectors>;
   p.pace = (Vectors * sizeof(Words) + groups - 1) / groups;
   for (int point = 0; point < points; ++point) {
     p.ahead = p.panel + strides.panel;

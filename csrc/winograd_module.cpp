@@ -19,7 +19,8 @@ namespace {
 // A block's transformed tiles and its sums should stay in a core's own cache.
 constexpr int64_t kBlockBytes = 768 << 10, kFewestTiles = 24, kMostTiles = 96;
 // The filters' gradient is read and written once for each block, so its blocks are larger.
-constexpr int64_t kGradientTiles = 256;
+constexpr int64_t kGradientBlockBytes = 4 << 20, kFewestGradientTiles = 128,
+                  kMostGradientTiles = 512;
 // The most memory for the threads' separate sums of that gradient.
 constexpr int64_t kPartsBytes = 32 << 20;
 
@@ -121,7 +122,9 @@ class Layer {
     const ConvCall call = call_of(x, x_shape, y, y_shape, target);
     const Range tiles{0, x_shape[0] * call.tile_rows * call.tile_columns};
     const int64_t count = outputs_ * inputs_ * scheme_.taps;
-    int64_t blocks = divide_up(tiles.end, kGradientTiles);
+    const int64_t fitting = kGradientBlockBytes / scheme_.points / row_bytes_;
+    int64_t blocks =
+        divide_up(tiles.end, std::clamp(fitting, kFewestGradientTiles, kMostGradientTiles));
     // Threads that share the tiles out need sums of their own, but transform no tile twice.
     int64_t parts = std::clamp<int64_t>(std::min(blocks, kPartsBytes / (4 * count)), 1, threads);
     while (threads % parts) --parts;
