@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import dvdp
 import end_to_end_peer as peer
 from dvdp.unet import UNET_PRESETS
+from dvdp_kernels import winograd
 from end_to_end_turns import Turns
 
 Result = dict[str, Any]
@@ -95,7 +96,9 @@ def _rounds(case: Case, run: peer.Run, calls: int) -> Result:
     if case.task == "train" and (repeats := int(0.25 / rounds[0])) > 1:
         calls *= repeats
         rounds = []
-    while sum(rounds) < LEAST_SECONDS * (1 if case.device.type == "cuda" else 3):
+    # A CPU's pace varies far more than a GPU's.
+    least, fewest = (LEAST_SECONDS, 1) if case.device.type == "cuda" else (8 * LEAST_SECONDS, 3)
+    while sum(rounds) < least or len(rounds) < fewest:
         rounds.append(_seconds(case, run, calls))
     images = case.batch * (calls if case.task == "train" else 1)
     return {"seconds": rounds, "calls": calls, "images_per_s": images / statistics.median(rounds)}
@@ -106,7 +109,7 @@ def _host_peak(run: peer.Run, calls: int) -> int:
     tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter)]
     storages = [t.untyped_storage() for t in tensors if t.is_cpu and not t.is_mkldnn]
     alive = sum({s.data_ptr(): s.nbytes() for s in storages}.values())
-    alive += sum(t.nbytes for t in tensors if t.is_mkldnn)
+    alive += sum(t.nbytes for t in tensors if t.is_mkldnn) + winograd.scratch_bytes()
     del tensors, storages
     with torch.profiler.profile(profile_memory=True) as profile:
         run(calls)
@@ -209,6 +212,8 @@ def _eager_peers(case: Case, best: float) -> Result:
 
 def diffusers(case: Case, turns: Turns) -> Result:
     """The compiled variant takes memory and the device only once its compilation is over."""
+    if case.device.type == "cpu":
+        peer.keep_freed_memory()
     torch._inductor.config.freezing = case.task == "sample"
     torch._functorch.config.force_non_lazy_backward_lowering = True
     inductor = partial(compile_fx, config_patches={"triton.cudagraphs": case.device.type == "cuda"})

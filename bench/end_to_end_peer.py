@@ -1,5 +1,7 @@
 """diffusers' counterpart of our UNet, and the loops that an expert would run it in."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +14,14 @@ from dvdp import UNetConfig
 
 Run = Callable[[int], Tensor]  # makes this many network calls
 Backend = Callable[..., Any] | None  # of torch.compile
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from unmapping each large tensor, as a preloaded tcmalloc or jemalloc would."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def peer_unet(config: UNetConfig) -> UNet2DModel:

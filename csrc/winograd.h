@@ -57,8 +57,9 @@ struct SchemeKernels {
   // Needs room for the tiles' points and one panel's sums, and for its filters if it packs them.
   void (*convolve)(const ConvCall& call, Range tiles, Range panels, char* room);
   // Writes, or adds to, these panels of `call.filters`, which are channels-last. Needs room for
-  // the points of x and of one panel of y, and for the sums of kGradientRows by one panel.
-  void (*gradient)(const ConvCall& call, Range tiles, Range panels, bool add, char* room);
+  // the points of those of x and of one panel of y, and for the sums of kGradientRows by one panel.
+  void (*gradient)(const ConvCall& call, Range tiles, Range x_panels, Range y_panels, bool add,
+                   char* room);
 };
 
 // (sample, token, 3, head, depth) values, and a result without the 3. 16 divides tokens and depth.

@@ -19,8 +19,12 @@ void convolve(const ConvCall& shared, Range tiles, Range panels, char* room) {
   char* const own_panel = room + kPoints<Scheme> * (strides.left + strides.sums);
   const Tile first(call, tiles.begin);
 
+  // A pixel is its own point.
+  constexpr bool kInPlace = kReads == 1;
+  const char* const left =
+      kInPlace ? static_cast<char*>(call.x.data) + tiles.begin * row_bytes : room;
   Tile tile = first;
-  for (int64_t t = 0; t < count; ++t, tile.advance(call)) {
+  for (int64_t t = 0; t < count && !kInPlace; ++t, tile.advance(call)) {
     const Window<kReads> window(call.x, tile, Scheme::step, Scheme::lead);
     for (int64_t c = 0; c < inputs; c += kLanes) {
       Floats pixels[kReads * kReads], points[kPoints<Scheme>];
@@ -41,7 +45,7 @@ void convolve(const ConvCall& shared, Range tiles, Range panels, char* room) {
     } else {
       pack<Scheme>(call.filters, panel, own_panel);
     }
-    multiply<false>({room, filters, sums, count, inputs / kDepth, row_bytes}, vectors,
+    multiply<false>({left, filters, sums, count, inputs / kDepth, row_bytes}, vectors,
                     kPoints<Scheme>, strides);
     tile = first;
     for (int64_t t = 0; t < count; ++t, tile.advance(call)) {

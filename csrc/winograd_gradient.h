@@ -55,7 +55,8 @@ void write_taps(const Floats* sums, int64_t stride, int64_t vectors, Target* to,
 }
 
 template <class Scheme>
-void gradient(const ConvCall& shared, Range tiles, Range panels, bool add, char* room) {
+void gradient(const ConvCall& shared, Range tiles, Range x_panels, Range y_panels, bool add,
+              char* room) {
   const ConvCall call = shared;
   const int64_t inputs = call.x.channels, depth = (tiles.size() + kDepth - 1) / kDepth;
   const int64_t x_width = panel_width(inputs), y_width = panel_width(call.y.channels);
@@ -64,18 +65,19 @@ void gradient(const ConvCall& shared, Range tiles, Range panels, bool add, char*
                              point_bytes(kGradientRows * x_width * sizeof(float))};
   Floats* const sums = reinterpret_cast<Floats*>(room + kPoints<Scheme> * strides.left);
   char* const x_points = room + kPoints<Scheme> * (strides.left + strides.sums);
+  const Range own{x_panels.begin * x_width, x_panels.end * x_width};
   const auto x_panel = [&](int64_t input) {
-    return x_points + input / x_width * kPoints<Scheme> * strides.panel;
+    return x_points + (input - own.begin) / x_width * kPoints<Scheme> * strides.panel;
   };
 
-  for (int64_t input = 0; input < inputs; input += x_width) {
+  for (int64_t input = own.begin; input < own.end; input += x_width) {
     transform_panel<Scheme::data, false>(call, call.x, Scheme::step, Scheme::lead, tiles,
                                          {input, input + x_width}, x_panel(input), strides.panel);
   }
-  for (int64_t first = panels.begin * y_width; first < panels.end * y_width; first += y_width) {
+  for (int64_t first = y_panels.begin * y_width; first < y_panels.end * y_width; first += y_width) {
     transform_panel<Scheme::result, true>(call, call.y, Scheme::result.rows, 0, tiles,
                                           {first, first + y_width}, room, strides.left);
-    for (int64_t input = 0; input < inputs; input += x_width) {
+    for (int64_t input = own.begin; input < own.end; input += x_width) {
       for (int64_t row = 0; row < y_width; row += kGradientRows) {
         multiply<true>({room + row * 4, x_panel(input), sums, kGradientRows, depth, y_width * 4},
                        vectors, kPoints<Scheme>, strides);

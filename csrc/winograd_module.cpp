@@ -42,6 +42,17 @@ const auto kKernels = usable_kernels();
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// The divisor of `threads` that, sharing out `across` and leaving `down` to its cofactor, gives the
+// busiest thread least.
+int64_t best_split(int64_t threads, int64_t across, int64_t down) {
+  const auto load = [&](int64_t n) { return divide_up(across, n) * divide_up(down, threads / n); };
+  int64_t best = 1;
+  for (int64_t n = 2; n <= std::min(threads, across); ++n) {
+    if (threads % n == 0 && load(n) < load(best)) best = n;
+  }
+  return best;
+}
+
 struct alignas(64) Line {
   char bytes[64];
 };
@@ -130,10 +141,14 @@ class Layer {
     while (threads % parts) --parts;
     blocks = divide_up(blocks, parts) * parts;
 
-    const int64_t x_width = kernel_.panel_width(inputs_);
+    // The threads of a part form a grid over the panels of x and of y.
+    const int64_t x_width = kernel_.panel_width(inputs_), team = threads / parts;
+    const Range x_panels{0, inputs_ / x_width};
+    const int64_t across = best_split(team, x_panels.end, panels_.end);
+
     const int64_t lane_bytes =
         divide_up(divide_up(tiles.end, blocks) * kernel_.element_size, 4) * 4;
-    const int64_t room = inputs_ / x_width * points_bytes(lane_bytes * x_width) +
+    const int64_t room = divide_up(x_panels.end, across) * points_bytes(lane_bytes * x_width) +
                          points_bytes(lane_bytes * width_) +
                          points_bytes(kGradientRows * x_width * sizeof(float));
     char* const rooms = scratch(threads * room + (blocks > 1 ? parts * count * sizeof(float) : 0));
@@ -143,13 +158,14 @@ class Layer {
     {
 #pragma omp for schedule(static, 1)
       for (int share = 0; share < threads; ++share) {
-        const Range panels = panels_.share(share / parts, threads / parts);
+        const Range of_x = x_panels.share(share / parts % across, across);
+        const Range of_y = panels_.share(share / parts / across, team / across);
+        if (!of_x.size() || !of_y.size()) continue;
         const Range own = Range{0, blocks}.share(share % parts, parts);
         ConvCall part = call;
-        if (blocks > 1)
-          part.filters.data = sums + share % parts * count, part.filters.is_float = true;
-        for (int64_t block = own.begin; block < own.end && panels.size(); ++block) {
-          scheme_.gradient(part, tiles.share(block, blocks), panels, block > own.begin,
+        if (blocks > 1) part.filters = {sums + share % parts * count, true};
+        for (int64_t block = own.begin; block < own.end; ++block) {
+          scheme_.gradient(part, tiles.share(block, blocks), of_x, of_y, block > own.begin,
                            rooms + share * room);
         }
       }

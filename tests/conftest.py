@@ -57,3 +57,10 @@ def backend_device(request):
 def native_device(request):
     """Runs the test once on each kind of device."""
     yield from run_on(request.param)
+
+
+@pytest.fixture(params=["winograd", "torch"])
+def either_convolution(request, monkeypatch):
+    """Runs the test on the UNet's CPU kernels, and on torch's, as other devices do."""
+    if request.param == "torch":
+        monkeypatch.setattr("dvdp_kernels.winograd.kernel_for", lambda dtype: None)

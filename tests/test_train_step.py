@@ -57,6 +57,7 @@ def distance(first, second, prefix=""):
     ("network", "precision", "tolerance"),
     [(Plain, "fp32", 1e-5), (random_unet, "fp32", 1e-3), (random_unet, "bf16", 3e-2)],
 )
+@pytest.mark.usefixtures("either_convolution")
 def test_equals_a_plain_loop(device, network, precision, tolerance):
     model = network().to(device)
     twin, average = copy.deepcopy(model), copy.deepcopy(model)
@@ -90,20 +91,41 @@ def test_equals_a_plain_loop(device, network, precision, tolerance):
     )
 
 
+@pytest.mark.usefixtures("either_convolution")
 @pytest.mark.parametrize("accumulation", [2, 9])
-def test_accumulation_equals_the_whole_batch(accumulation):
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 1e-2)])
+def test_accumulation_equals_the_whole_batch(accumulation, precision, tolerance):
     states, losses = [], []
     for pieces in (1, accumulation):
-        config = StepConfig(accumulation=pieces, label_dropout=0)
+        config = StepConfig(precision, pieces, label_dropout=0)
         step = TrainStep(random_unet(classes=5), Fixed(()), config)
         losses.append(step(batch(count=5), torch.arange(5), 0, 1e-3)[0])
         states.append(step.state_dict())
-    torch.testing.assert_close(*losses)
-    assert distance(*states, "exp_avg.") < 1e-5
+    torch.testing.assert_close(*losses, **{} if precision == "fp32" else {"rtol": 1e-2, "atol": 0})
+    assert distance(*states, "exp_avg.") < tolerance
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_tied_and_frozen_matrices_and_weights_changed_between_steps(precision):
+    model = random_unet()
+    model.middle[1].conv2.weight = model.middle[0].conv1.weight
+    model.down[0].weight.requires_grad_(False)
+    step = TrainStep(model, Fixed(()), StepConfig(precision, clip_norm=0, betas=(0, 0)))
+    images = batch() / 127.5 - 1
+    step(images, None, 0, 1e-3)
+    model.up[0].weight.data.neg_()
+    twin = copy.deepcopy(model).double()
+    step(images, None, 0, 1e-3)
+    Fixed(()).loss(twin, images.double(), 0).backward()
+    state = step.state_dict()
+    for name in ("middle.0.conv1.weight", "up.0.weight", "down.1.weight", "modulation.weight"):
+        found, wanted = state[f"exp_avg.{name}"], twin.get_parameter(name).grad
+        assert (found - wanted).norm() < (1e-4 if precision == "fp32" else 0.1) * wanted.norm()
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.usefixtures("either_convolution")
 def test_gradients_may_overwrite_their_matrices(device, checkpointing, monkeypatch):
     states = []
     for large in (2**40, 1):
@@ -118,6 +140,7 @@ def test_gradients_may_overwrite_their_matrices(device, checkpointing, monkeypat
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.usefixtures("either_convolution")
 def test_resuming_is_exact(precision):
     def fresh():
         return TrainStep(random_unet(classes=4, dropout=0.2), PROCESS, StepConfig(precision))

@@ -24,6 +24,7 @@ def relative(actual, expected):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 5e-2)])
 @pytest.mark.parametrize("shape", [(3, 3, 8, 16), (1, 1, 4, 4)])
+@pytest.mark.usefixtures("either_convolution")
 def test_values_and_gradients_are_those_of_diffusers(device, dtype, tolerance, shape):
     unet = random_unet(channels=shape[1], classes=3).to(device)
     peer, sources = as_diffusers(unet)
@@ -103,6 +104,17 @@ def test_hooked_and_replaced_layers_are_called():
     unet.head = nn.Sequential(unet.head, nn.Tanh())
     torch.testing.assert_close(unet(u, t, labels), expected.tanh())
     assert called == set(layers)
+    assert not is_stock(unet)
+
+
+@pytest.mark.parametrize("change", [{"padding_mode": "circular"}, {"dilation": 2, "padding": 2}])
+def test_an_altered_convolution_is_called(change):
+    unet, (u, t, _) = random_unet(), inputs()
+    altered = nn.Conv2d(16, 16, 3, **{"padding": 1} | change)
+    outs = []
+    for unet.encoder[0].conv1 in (nn.Sequential(altered), altered):
+        outs.append(unet(u, t))
+    assert torch.equal(*outs)
     assert not is_stock(unet)
 
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", mark
 
 
 @pytest.fixture(autouse=True)
-def _no_tf32():
+def _no_tf32(either_convolution):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
 

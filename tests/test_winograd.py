@@ -90,10 +90,10 @@ def test_is_exact_on_small_integers(kernel, kind, sizes, channels_last, weight_d
 
 @each_kernel
 @each_kind
-@pytest.mark.parametrize("threads", [1, 2, 6])
-def test_many_tiles_are_summed_in_parts(kernel, kind, threads):
+@pytest.mark.parametrize(("threads", "samples"), [(1, 3), (2, 4), (6, 2), (12, 1)])
+def test_many_tiles_are_summed_in_parts(kernel, kind, threads, samples):
     torch.manual_seed(0)
-    layer, function, *tensors = problem(kernel, kind, (3, 32, 34, 37), 48, small_integers)
+    layer, function, *tensors = problem(kernel, kind, (samples, 48, 34, 37), 80, small_integers)
     expected = with_gradients(function, *tensors)
     torch.set_num_threads(threads)
     x, weight, bias, grad = tensors

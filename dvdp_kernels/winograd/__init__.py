@@ -33,7 +33,7 @@ _cached_layer = functools.cache(Layer)
 
 
 def kernel_for(dtype: torch.dtype) -> str | None:
-    """The best kernel that this processor has, if that beats oneDNN's direct convolution."""
+    """The best kernel that this processor has, unless oneDNN can use AMX for this dtype."""
     return _kernel_for(dtype, backends.requested)
 
 

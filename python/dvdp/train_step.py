@@ -96,7 +96,9 @@ class TrainStep:
         if dtype != torch.float32:
             self._use_half_precision(dtype)
         elif stock and config.accumulation == 1 and self.device.type == "cpu":
-            self._places = {p: self._optimizer.gradients[n] for n, p in self._parameters.items()}
+            pairs = zip(self._parameters.values(), self._optimizer.gradients.values(), strict=True)
+            # A hook may keep the gradient that it is shown, so it gets one of its own.
+            self._places = {p: place for p, place in pairs if not p._backward_hooks}
         graphs = stock if config.graphs is None else config.graphs
         self._graphs = Graphs(self.device) if graphs and self.device.type == "cuda" else None
 

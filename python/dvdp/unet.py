@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dvdp.unet_blocks import Attention, Block, zeroed
 from dvdp.unet_config import UNET_PRESETS, UNetConfig
-from dvdp.unet_weights import Stream, Weights, is_hooked
+from dvdp.unet_weights import Stream, Weights, is_custom, is_hooked
 
 __all__ = ["UNET_PRESETS", "UNet", "UNetConfig"]
 
@@ -149,13 +149,14 @@ class UNet(nn.Module):
             )
 
 
-_STOCK = (UNet, Block, Attention, nn.ModuleList, nn.Conv2d, nn.Linear, nn.GroupNorm, nn.Embedding)
+_CONTAINERS_AND_NORM = (UNet, Block, Attention, nn.ModuleList, nn.GroupNorm)
 
 
 def is_stock(model: object) -> bool:
     """Whether this is our UNet with no code of the user's in it, so that it may be replayed."""
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
         return False
-    return type(model) is UNet and all(
-        type(module) in _STOCK and not is_hooked(module) for module in model.modules()
+    return type(model) is UNet and not any(
+        is_hooked(module) if type(module) in _CONTAINERS_AND_NORM else is_custom(module)
+        for module in model.modules()
     )

@@ -16,6 +16,7 @@ from dvdp.denoiser import Guided, Model, predict
 from dvdp.unet import UNet, is_stock
 from dvdp.unet_frozen import FrozenWeights, freeze
 from dvdp.unet_weights import is_hooked
+from dvdp_kernels import modes
 
 Denoiser = Callable[[Tensor, int], Tensor]
 
@@ -60,9 +61,8 @@ def denoiser(
 def _is_observed(u: Tensor) -> bool:
     """Whether a compiler, a capture or the like expects to see every op."""
     return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
+        modes.is_observed()
+        or modes.is_transformed()
         or (u.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 

@@ -10,6 +10,12 @@ from torch import Tensor, nn
 import dvdp_kernels as dk
 from dvdp_kernels import winograd
 
+# The kernel size, padding, stride, dilation and groups of the UNet's own convolutions.
+_GEOMETRIES = {
+    ((size, size), (size // 2, size // 2), (stride, stride), (1, 1), 1)
+    for size, stride in ((1, 1), (3, 1), (3, 2))
+}
+
 
 class Stream(NamedTuple):
     """The activations `x + bias + residual`, left for the next normalisation to add up."""
@@ -29,9 +35,12 @@ def is_hooked(layer: nn.Module) -> bool:
     )
 
 
-def _is_custom(layer: nn.Module) -> bool:
-    """A layer that the user has hooked or replaced (by an adapter, say) must really be called."""
-    return type(layer) not in (nn.Conv2d, nn.Linear, nn.Embedding) or is_hooked(layer)
+def is_custom(layer: nn.Module) -> bool:
+    """A layer that the user has hooked, altered or replaced (by an adapter, say) must be called."""
+    if type(layer) is nn.Conv2d:
+        geometry = layer.kernel_size, layer.padding, layer.stride, layer.dilation, layer.groups
+        return geometry not in _GEOMETRIES or layer.padding_mode != "zeros" or is_hooked(layer)
+    return type(layer) not in (nn.Linear, nn.Embedding) or is_hooked(layer)
 
 
 def scheme_of(layer: Any) -> winograd.Scheme | None:
@@ -88,25 +97,25 @@ class Weights:
         return None if kernels is None else winograd.apply(kernels, x, weight, self.read(bias))
 
     def linear(self, layer: Any, x: Tensor) -> Tensor:
-        if _is_custom(layer):
+        if is_custom(layer):
             return layer(x)  # type: ignore[no-any-return]
         if (y := self._by_winograd(x, layer.weight, None, layer.bias)) is not None:
             return y
         return F.linear(x, self.cast(layer.weight), self.cast(layer.bias))
 
     def look_up(self, layer: Any, labels: Tensor) -> Tensor:
-        return layer(labels) if _is_custom(layer) else F.embedding(labels, self.cast(layer.weight))
+        return layer(labels) if is_custom(layer) else F.embedding(labels, self.cast(layer.weight))
 
     def convolve(self, layer: Any, x: Tensor) -> Stream:
-        if _is_custom(layer):
+        if is_custom(layer):
             return Stream(layer(x))
         if (y := self._by_winograd(x, layer.weight, scheme_of(layer))) is None:
             y = F.conv2d(x, self.cast(layer.weight), None, layer.stride, layer.padding)
         return Stream(channels_last(y), self.read(layer.bias))
 
     def enlarge(self, layer: Any, x: Tensor) -> Stream:
-        """Nearest upsampling, then `layer`, at no more than 4/9 of the arithmetic."""
-        if _is_custom(layer):
+        """Nearest upsampling, then `layer`, in at most 4/9 of the arithmetic."""
+        if is_custom(layer):
             return Stream(layer(F.interpolate(x, scale_factor=2.0)))
         if (y := self._by_winograd(x, layer.weight, winograd.Scheme.ENLARGE)) is None:
             y = self._spread(x, self._fold(layer.weight))
@@ -137,7 +146,7 @@ class Weights:
         self, norm: Any, h: Stream, conv: Any = None, *, keep: bool = False, **options: Any
     ) -> tuple[Stream, Any]:
         """`conv(norm(h))`, with `dk.group_norm`'s options, and with `keep` the sum of `h` too."""
-        fused = conv is not None and torch.is_grad_enabled() and not _is_custom(conv)
+        fused = conv is not None and torch.is_grad_enabled() and not is_custom(conv)
         results: Any = dk.group_norm(
             h.x,
             norm.num_groups,
