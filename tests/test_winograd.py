@@ -168,6 +168,12 @@ def test_what_does_not_fit_never_reaches_the_kernel(kernel):
         layer.weight_gradient(x, x, weight)
 
 
+def test_a_broken_extension_is_named(monkeypatch):
+    monkeypatch.setattr(winograd.extension, "load", lambda: __import__("missing_extension"))
+    with pytest.warns(UserWarning, match="missing_extension"):
+        assert winograd.available.__wrapped__() == ()
+
+
 def test_the_reference_back_end_does_without_it():
     with dk.use_backend("reference"):
         assert winograd.layer_for(torch.zeros(16, 16, 3, 3), torch.float32) is None

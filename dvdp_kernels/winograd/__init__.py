@@ -50,8 +50,9 @@ def _kernel_for(dtype: torch.dtype, backend: str) -> str | None:
 
 
 def layer_for(weight: Tensor, dtype: torch.dtype, scheme: Scheme | None = None) -> Layer | None:
-    """The kernels that apply `weight` in `dtype`, or None if torch must. The default scheme keeps
-    the image's size.
+    """The kernels that apply `weight` in `dtype`, or None if torch must.
+
+    The default scheme keeps the image's size.
     """
     if not weight.is_cpu or modes.is_observed() or modes.is_transformed():
         return None

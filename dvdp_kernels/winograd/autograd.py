@@ -28,7 +28,7 @@ def gradients_into(places: Mapping[Tensor, Tensor]) -> Iterator[None]:
 
 
 class Derivatives:
-    """Of one use of a layer. Neither reads what the other needs stored."""
+    """Of one use of a layer. Made in forward, where it claims a place from `gradients_into`."""
 
     def __init__(self, layer: Layer, weight: Tensor) -> None:
         self._layer, self._place = layer, _places.pop(weight, None) if _places else None

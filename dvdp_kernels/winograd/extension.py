@@ -1,6 +1,7 @@
 """The native module, its kernels, and the form in which they take their operands."""
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -17,11 +18,13 @@ def load() -> Any:
     return native.load_extension("_winograd", "install the package with pip")
 
 
+@functools.cache
 def available() -> tuple[str, ...]:
     """The kernels that this processor can run."""
     try:
         return load().KERNELS  # type: ignore[no-any-return]
-    except ImportError:
+    except ImportError as error:
+        warnings.warn(f"CPU convolutions fall back to torch's ({error})", stacklevel=2)
         return ()
 
 
