@@ -191,7 +191,7 @@ struct Tile {
     const auto stored = as_stored(to, value);
     const int64_t room = !Plain && call.blocks.channel > kLanes ? channels : left_in_row * channels;
     if (room >= kLanes) {
-      memcpy(to, &stored, sizeof stored);
+      store_unaligned(to, stored);
     } else {
       store_some(to, stored, room);
     }

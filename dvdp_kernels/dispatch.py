@@ -9,17 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 
 from . import autograd, backends, library
 from .checks import check_call
 from .layout import arithmetic_dtype, empty_result, kernel_strides, result_dtype, result_format
+from .modes import PLAIN_TYPES, is_observed, is_transformed
 from .noise import fresh_key
 from .primitive import KEY, NOISE, Form, Gains, Results, Runner, Tensors, pairs, scalars
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MAX_RUNNERS = 4096
 _runners: dict[tuple[Any, ...], Runner] = {}
 
@@ -29,13 +26,7 @@ def band_sum(form: Form, tensors: Tensors, gains: Gains) -> Results:
     if gains[NOISE] is not None and tensors[KEY] is None and tensors[NOISE] is None:
         x = tensors[0]
         tensors = (*tensors[:KEY], fresh_key(x.device if isinstance(x, Tensor) else "cpu"))
-    if (
-        is_compiling()
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _is_tracing()
-    ):
+    if is_observed() or is_transformed():
         return library.call_op(form, tensors, gains)
     return run_eagerly(form, tensors, gains, is_grad_enabled())
 
@@ -88,7 +79,7 @@ def _describe_scalar(value: Any) -> Any:
 def _choose_runner(form: Form, tensors: Tensors, gains: Gains, recording: bool | None) -> Runner:
     check_call(form, tensors, gains)
     operands = [t for t in (*tensors, *scalars(gains)) if isinstance(t, Tensor)]
-    if recording is not None and any(type(t) not in _PLAIN_TYPES or t.is_meta for t in operands):
+    if recording is not None and any(type(t) not in PLAIN_TYPES or t.is_meta for t in operands):
         return partial(library.call_op, form)
     if recording and any(t.requires_grad for t in operands):
         return partial(autograd.differentiable, form)

@@ -8,7 +8,9 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import dvdp_kernels as dk
 from dvdp import Process, StepConfig, TrainStep, train_step
+from dvdp_kernels.adamw_op import reference
 from unets import random_unet
 
 PROCESS = Process((300,))
@@ -137,6 +139,18 @@ def test_gradients_may_overwrite_their_matrices(device, checkpointing, monkeypat
             take(step, range(5), torch.arange(4))
         states.append(step.state_dict())
     assert distance(*states, "exp_avg.") <= (0 if device == "cpu" else 1e-2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_reference_update_is_the_same_in_any_pieces(precision, monkeypatch):
+    states = []
+    for piece in (2**40, 4096):
+        monkeypatch.setattr(reference, "_PIECE", piece)
+        with dk.use_backend("reference"):
+            step = TrainStep(random_unet(), PROCESS, StepConfig(precision, clip_norm=0.1))
+            take(step, range(3))
+        states.append(step.state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

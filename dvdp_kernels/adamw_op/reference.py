@@ -13,6 +13,8 @@ _PIECE = 2**22
 
 
 def row_norms(gradient: Tensor) -> Tensor:
+    if gradient.is_cpu and len(gradient) > _PIECE:  # There torch widens before it sums.
+        return torch.cat([row_norms(piece) for piece in gradient.split(_PIECE)])
     return torch.linalg.vector_norm(gradient.view(-1, ROW), dim=1, dtype=torch.float32)  # type: ignore[no-any-return]
 
 

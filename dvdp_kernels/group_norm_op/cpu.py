@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +15,9 @@ from .operands import Gradients, Operands, Options
 _extension = native.load_extension("_group_norm", "install the package with pip")
 
 
-def _launcher(operands: Operands, options: Options, own: int) -> Callable[..., None]:
+def _settings(operands: Operands, options: Options, own: int) -> tuple[Any, ...]:
     samples, channels, *space = operands.shape
-    launch = functools.partial(
-        _extension.launch,
+    return (
         FLOAT_DTYPES.index(operands.x.dtype),
         (samples, math.prod(space), own, channels, options.groups, *operands.table_strides),
         options.silu,
@@ -26,25 +26,30 @@ def _launcher(operands: Operands, options: Options, own: int) -> Callable[..., N
         options.eps,
     )
 
-    def run(*tensors: Tensor | None) -> None:
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        launch(addresses, cpu.kernel, torch.get_num_threads())
 
-    return run
+def _launch(settings: tuple[Any, ...], *tensors: Tensor | None) -> None:
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    _extension.launch(*settings, addresses, cpu.kernel, torch.get_num_threads())
+
+
+def forward(
+    operands: Operands,
+    options: Options,
+    y: Tensor,
+    total: Tensor | None,
+    statistics: Tensor,
+    settings: tuple[Any, ...] | None = None,
+) -> None:
+    settings = settings or _settings(operands, options, operands.x.shape[1])
+    _launch(settings, *operands, statistics, total, *[None] * 5, y)
 
 
 def prepare_forward(operands: Operands, options: Options) -> Callable[..., None]:
-    launch = _launcher(operands, options, operands.x.shape[1])
-    return lambda operands, _, y, total, statistics: launch(
-        *operands, statistics, total, None, None, None, None, None, y
-    )
-
-
-def forward(operands: Operands, options: Options, *results: Tensor | None) -> None:
-    prepare_forward(operands, options)(operands, options, *results)
+    return functools.partial(forward, settings=_settings(operands, options, operands.x.shape[1]))
 
 
 def backward(operands: Operands, options: Options, statistics: Tensor, grads: Gradients) -> Tensor:
     sums = statistics.new_empty((5, *operands.x.shape[:2]))
-    _launcher(operands, options, grads.x_grad.shape[1])(*operands, statistics, None, sums, *grads)
+    settings = _settings(operands, options, grads.x_grad.shape[1])
+    _launch(settings, *operands, statistics, None, sums, *grads)
     return sums

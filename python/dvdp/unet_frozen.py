@@ -109,7 +109,7 @@ class PackedWeights(FrozenWeights):
                 for layer, found in self._kernels.items()
             ]
         )
-        # Ours serve every shape. oneDNN lays a layer out for one, at its first call on it.
+        # Ours serve every shape. oneDNN lays a convolution out for one, at its first call on it.
         self._layers: dict[nn.Module, tuple[torch.Size | None, Convolution, Tensor | None]] = {
             layer: (None, convolution, self.read(layer.bias))
             for layer, convolution in zip(self._kernels, frozen, strict=True)
@@ -119,7 +119,9 @@ class PackedWeights(FrozenWeights):
         ] = {}
 
     def linear(self, layer: Any, x: Tensor) -> Tensor:
-        return self._run(layer, x, self._pack_matrix).x
+        if layer not in self._layers:
+            self._layers[layer] = None, self._pack_matrix(layer, x.dim()), None
+        return self._layers[layer][1](x)
 
     def convolve(self, layer: Any, x: Tensor) -> Stream:
         return self._run(layer, x, self._pack)
@@ -133,9 +135,9 @@ class PackedWeights(FrozenWeights):
             known = self._layers[layer] = x.shape, pack(layer, x.shape), self.read(layer.bias)
         return Stream(known[1](x), known[2])
 
-    def _pack_matrix(self, layer: Any, shape: torch.Size) -> Convolution:
+    def _pack_matrix(self, layer: Any, dimensions: int) -> Convolution:
         weight, bias, mkldnn = self.cast(layer.weight), self.read(layer.bias), torch.ops.mkldnn
-        if len(shape) == 2:  # The embeddings' matrices are large, and may be used just once.
+        if dimensions == 2:  # The embeddings' matrices are large, and may be used just once.
             return lambda x: F.linear(x, weight, bias)
         packed = mkldnn._reorder_linear_weight(weight)
         return lambda x: mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
