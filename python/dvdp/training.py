@@ -2,10 +2,7 @@
 
 import signal
 from contextlib import ExitStack
-from dataclasses import replace
 from os import PathLike
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -15,13 +12,7 @@ import dvdp_kernels as dk
 from dvdp.batches import Stream, seed_torch
 from dvdp.checkpoints import Checkpoint, Description, latest_checkpoint
 from dvdp.config import TrainConfig, read_toml
-from dvdp.data import Images
-from dvdp.data_datasets import own_size
-from dvdp.data_sources import is_array, is_path, open_images
-from dvdp.evaluation import Judge
-from dvdp.evaluation_features import load_features
-from dvdp.evaluation_inputs import Selection, open_set
-from dvdp.latents import Autoencoder, Latents, vae_reduction
+from dvdp.latents import vae_reduction
 from dvdp.networks import (
     adopt_network,
     check_network,
@@ -37,6 +28,7 @@ from dvdp.ranks import Ranks, join_ranks
 from dvdp.run_folder import RunFolder
 from dvdp.runs import Run, load_run
 from dvdp.train_step import StepConfig
+from dvdp.training_data import data_facts, implied_by_data, prepare_data
 from dvdp.training_loop import TrainingLoop
 
 _UNET_SETTINGS = {"width", "multipliers", "blocks", "attention_levels", "head_channels", "dropout"}
@@ -80,7 +72,7 @@ def train(
             return load_run(folder.path, device=ranks.device, model=model)
 
         seed_torch(chosen.seed, Stream.WEIGHTS)
-        images, vae, judge = _prepare_data(data, chosen, folder, ranks, stored, new_data)
+        images, vae, judge = prepare_data(data, chosen, folder, ranks, stored, new_data)
         seed_torch(chosen.seed, Stream.WEIGHTS)
         if model is None and stored and (checkpoint or stored.network["kind"] == "custom"):
             model = _rebuilt(stored, chosen)
@@ -88,10 +80,8 @@ def train(
             model = new_network(chosen, images.shape[0], len(images.classes))
         check_network(model, images.shape[0], len(images.classes))
 
-        source = str(Path(data).absolute()) if is_path(data) else type(data).__qualname__
-        facts = {"source": source, "count": len(images), "fingerprint": images.fingerprint}
         description = Description(
-            chosen, describe_network(model), images.shape, images.classes, facts
+            chosen, describe_network(model), images.shape, images.classes, data_facts(data, images)
         )
         loop = TrainingLoop(folder, description, model, vae, ranks, checkpoint, judge)
         ranks.from_leader(lambda: folder.write_description(description))
@@ -123,8 +113,7 @@ def new_config(settings: dict[str, Any], data: Any, model: nn.Module | None) -> 
         implied["conditional"] = False
     elif model is not None:
         implied["conditional"] = True
-    if not (is_path(data) or is_array(data)) and (size := own_size(data, given.layout)):
-        implied["size"] = size
+    implied |= implied_by_data(data, given)
     return TrainConfig.from_preset(**implied | settings)
 
 
@@ -152,56 +141,6 @@ def _claim(folder: RunFolder, resuming: bool, stack: ExitStack) -> Checkpoint | 
         return latest_checkpoint(folder.checkpoints)
     folder.description.unlink(missing_ok=True)
     return None
-
-
-def _prepare_data(
-    data: Any,
-    config: TrainConfig,
-    folder: RunFolder,
-    ranks: Ranks,
-    stored: Description | None,
-    new_data: bool,
-) -> tuple[Images, Autoencoder | None, Judge | None]:
-    """What to train on, and on rank 0 the VAE and the judge. Only that rank writes to the cache."""
-    if is_path(data):
-        images = ranks.from_leader(lambda: open_images(data, config, folder.cache))
-    else:
-        images = open_images(data, config, folder.cache)
-    if stored and images.classes != stored.classes:
-        raise ValueError(f"the data's classes differ from those that {folder.path} was trained on")
-    if stored and images.fingerprint != stored.data["fingerprint"] and not new_data:
-        raise ValueError(
-            f"the data ({len(images)} images) is not what {folder.path} was trained on "
-            f"({stored.data['count']} in {stored.data['source']}); --new-data goes on with it"
-        )
-    vae: Autoencoder | None = None
-    judges: list[Judge] = []
-    if config.eval_every:
-        ranks.from_leader(lambda: judges.append(_judge(images, config, ranks.device)))
-
-    def encode(source: str) -> Latents:
-        nonlocal vae
-        vae = Autoencoder(folder.vae if stored else source, ranks.device)
-        if not stored:
-            vae.model.save_pretrained(folder.vae)
-        if not stored or new_data:
-            folder.forget_latents()
-        return Latents(images, vae, config.flip, folder.cache)
-
-    if source := config.vae:
-        images = ranks.from_leader(lambda: encode(source))
-    return images, vae, judges[0] if judges else None
-
-
-def _judge(images: Images, config: TrainConfig, device: torch.device) -> Judge:
-    features = load_features(config.eval_features, device)
-    with TemporaryDirectory(prefix="dvdp-eval-") as scratch:
-        if config.eval_data:
-            reading = replace(config, channels=images.shape[0], conditional=False, vae=None)
-            images = open_set(config.eval_data, reading, Path(scratch, "reference"))
-        judge = Judge(features, Selection.of(images, config.eval_count))
-    say(f"evaluation: {features.name}, {features.resize}, {len(judge.reference):,} real images")
-    return judge
 
 
 def _rebuilt(stored: Description, config: TrainConfig) -> nn.Module:
