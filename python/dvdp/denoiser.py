@@ -1,17 +1,24 @@
 """What we ask of a network: any callable `model(u, t, **conditioning)`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-Model = Callable[..., Any]
+from dvdp.provenance import lacks_null_label
+from dvdp.wrappers import Model, Prepared, Wrapper, layers_of, null_label_of
+
+LABEL_DROPOUT = 0.1
+MOST_GUIDANCE = 1000
 
 
 def first_weight(model: Model) -> Tensor | None:
     """The parameter that gives a model's device and dtype; a plain function has none."""
+    if isinstance(model, Prepared):
+        model = model.network
     if isinstance(model, nn.Module):
         for parameter in model.parameters():
             if parameter.is_floating_point():
@@ -72,18 +79,47 @@ def take_rows(value: Any, rows: Tensor, batch: int) -> Any:
     return value
 
 
-class Guided(nn.Module):
+def drop_labels(
+    model: Model, labels: Any, count: int, rate: float | None, generator: torch.Generator | None
+) -> Any:
+    """The `labels` of `count` images, each replaced by the model's null label with odds `rate`.
+
+    Like any dropout, it is by default on only in training.
+    """
+    null_label = null_label_of(model)
+    possible = null_label is not None and isinstance(labels, Tensor)
+    if rate is None:
+        training = torch.is_grad_enabled() and getattr(layers_of(model)[-1], "training", True)
+        rate = LABEL_DROPOUT if possible and training else 0
+    if not 0 <= rate <= 1:
+        raise ValueError(f"label_dropout must be between 0 and 1, got {rate}")
+    if not rate:
+        return labels
+    if not possible:
+        raise ValueError("label_dropout needs a tensor of labels, and a model with a null_label")
+    device = labels.device if generator is None else generator.device
+    draws = torch.rand(count, *(1,) * (labels.dim() - 1), generator=generator, device=device)
+    return labels.masked_fill(draws.to(labels.device) < rate, null_label)
+
+
+class Guided(nn.Module, Wrapper):
     """Classifier-free guidance: `unconditional + scale·(conditional − unconditional)`.
 
     `model` takes `labels`, and its `null_label` stands for no class. A scale of 1 is the
     conditional model alone; any other makes one call on a doubled batch.
     """
 
+    wraps = "model"
+
     def __init__(self, model: Model, scale: float) -> None:
         super().__init__()
-        null_label = getattr(model, "null_label", None)
+        if isinstance(scale, Real) and not abs(scale) <= MOST_GUIDANCE:
+            raise ValueError(f"guidance must be a number within ±{MOST_GUIDANCE}, got {scale}")
+        null_label = null_label_of(model)
         if null_label is None:
             raise ValueError("guidance needs a class-conditional model, one with a null_label")
+        if lacks_null_label(model) and scale != 1:
+            raise ValueError("guidance needs a network that was trained with label_dropout")
         self.model = model
         self.scale = scale
         self.null_label = null_label

@@ -74,7 +74,7 @@ class DVDPDiffusion:
         model: Model,
         shape: Sequence[int],
         noise: Tensor | None = None,
-        clip_denoised: bool = True,
+        clip_denoised: bool | None = None,
         denoised_fn: None = None,
         cond_fn: Callable[..., Tensor] | None = None,
         model_kwargs: dict[str, Any] | None = None,
@@ -84,6 +84,7 @@ class DVDPDiffusion:
         if denoised_fn is not None:
             raise ValueError("denoised_fn is not supported: a step never forms a full-size x₀")
         self.process.check_shape(shape, reduction_of(model))
+        self.process.check_network(model)
         if device is None and (weight := first_weight(model)) is not None:
             device = weight.device
         total = self.steps if isinstance(self.steps, int) else len(self.steps)
@@ -93,7 +94,7 @@ class DVDPDiffusion:
                 shape,
                 steps=self.steps,
                 grid=self.grid,
-                clip=clip_denoised,
+                clip=self.process.clips(model) if clip_denoised is None else clip_denoised,
                 noise=noise,
                 device=device,
                 callback=(lambda state: bar.update(not state.transition)) if progress else None,

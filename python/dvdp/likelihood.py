@@ -73,6 +73,7 @@ def variational_bound(
     discrete = isinstance(images, Tensor) and images.dtype == torch.uint8
     images = images / 127.5 - 1 if discrete else images
     process._check_images(images, reduction_of(model))
+    process.check_network(model)
     images = images.to(torch.promote_types(images.dtype, torch.float32))
     schedule, last, size = process.schedule, process.stages - 1, images[0].numel()
     # The terms change fastest near t = 0, where a quadratic grid is finest.

@@ -11,6 +11,7 @@ from dvdp.denoiser import reduction_of
 from dvdp.pretrained import diffusers_class, find_config, load_pretrained, reduction_of_config
 from dvdp.progress import say
 from dvdp.unet import UNet, UNetConfig
+from dvdp.wrappers import Wrapper
 
 _DDPM_SCHEDULE = {
     "beta_schedule": "linear",
@@ -20,8 +21,10 @@ _DDPM_SCHEDULE = {
 }
 
 
-class DiffusersUNet(nn.Module):
+class DiffusersUNet(nn.Module, Wrapper):
     """A diffusers `UNet2DModel`, called as the process calls a network."""
+
+    wraps = "unet"
 
     def __init__(self, unet: Any) -> None:
         super().__init__()

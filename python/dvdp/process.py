@@ -4,20 +4,29 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import dvdp_kernels as dk
-from dvdp import samplers, sampling
-from dvdp.denoiser import Model, first_weight, predict, reduction_of, take_rows
+from dvdp import provenance, samplers, sampling
+from dvdp.denoiser import Model, drop_labels, first_weight, predict, reduction_of, take_rows
 from dvdp.schedule import TIMESTEPS, Schedule, as_integers, check_choice
+from dvdp.wrappers import Prepared
 
 PREDICTIONS = ("eps", "v")
 
 Seed = int | torch.Generator | Sequence[int] | Sequence[torch.Generator]
+
+
+@dataclass
+class _Use:
+    """What one `Process` object has been given to train on."""
+
+    extremes: provenance.Extremes | None = None  # of the latest batch
+    by_hand: bool = False  # `diffuse` has served a loss of the user's, for whichever network
 
 
 @dataclass(frozen=True)
@@ -33,11 +42,13 @@ class Process:
     attenuation: str = "exp"
     lambda_min: float = 0.01
     noise_adaptation: bool = True
+    _use: ClassVar[_Use]  # each object's own, but no part of its value
 
     def __post_init__(self) -> None:
         check_choice("prediction", self.prediction, PREDICTIONS)
         object.__setattr__(self, "turning_points", self.schedule.bounds[1:-1])
         self._training_gains(torch.device("cpu"), torch.float32)  # so that no trace builds them
+        object.__setattr__(self, "_use", _Use())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), astuple(self)  # without the tables, which may be on a GPU
@@ -79,6 +90,31 @@ class Process:
         """The shape that images of `shape` have in `stage`."""
         return (*shape[:-2], shape[-2] >> stage, shape[-1] >> stage)
 
+    def adopt(self, model: Model, images: Tensor | None = None) -> None:
+        """Records that `model` is trained with this process, on `images`. `loss` does so itself."""
+        known = provenance.training_of(model).extremes if images is None else self._measure(images)
+        provenance.record(model, provenance.Training(self, known))
+
+    def check_network(self, model: Model) -> None:
+        """Refuse a network that is known to have been trained with another process."""
+        training = provenance.training_of(model)
+        if training.process is None or training.process._settings() == self._settings():
+            return
+        if provenance.still_holds(model) and not (training.weights is None and self._use.by_hand):
+            raise ValueError(
+                f"the network was trained with {training.process}, not {self}: use that one (a "
+                "run's is run.process), or call process.adopt(model) if it has learnt this one too"
+            )
+
+    def clips(self, model: Model | None = None) -> bool:
+        """The default of `clip`: true unless the training data is known to leave [-1, 1]."""
+        latest = provenance.are_pixels(self._use.extremes)
+        if model is not None:
+            own = provenance.are_pixels(provenance.training_of(model).extremes)
+            if own is not None and (latest in (None, own) or provenance.still_holds(model)):
+                return own
+        return latest is not False
+
     def diffuse(
         self,
         images: Tensor,
@@ -93,6 +129,9 @@ class Process:
         `noise` has that stage's shape, or the images': D turns white noise into white noise.
         """
         self._check_images(images)
+        self._measure(images, may_wait=stage is None)
+        if torch.is_grad_enabled():
+            self._use.by_hand = True
         t, stages = self._checked_times(t, stage, images)
         if len(stages) > 1:
             raise ValueError(
@@ -129,16 +168,22 @@ class Process:
         noise: Tensor | None = None,
         key: Tensor | None = None,
         reduction: str = "mean",
+        label_dropout: float | None = None,
         **conditioning: Any,
     ) -> Tensor:
         """The mean squared error of `model(u, t - 1, **conditioning)` on images in [-1, 1].
 
         By default the batch shares one stage, drawn uniformly. With `stage` given, shapes are
         static and nothing is read back from the device. A `t` that spans several stages costs one
-        network call for each. `reduction="none"` gives one loss per image.
+        network call for each. `reduction="none"` gives one loss per image. `label_dropout` is the
+        share of `labels` that become the model's `null_label`: 0.1 in training, and else none.
         """
         check_choice("reduction", reduction, ("mean", "none"))
         self._check_images(images, reduction_of(model))
+        if not isinstance(model, Prepared):
+            extremes = self._measure(images, may_wait=stage is None)
+            if extremes is not None and torch.is_grad_enabled():
+                provenance.record(model, provenance.Training(self, extremes))
         if t is None:
             t, stage = self.draw_times(
                 len(images), stage=stage, generator=generator, device=images.device
@@ -148,6 +193,10 @@ class Process:
             t, stages = self._checked_times(t, stage, images)
         if generator is not None and noise is None and key is None:
             key = dk.noise_key(generator)
+        labels = conditioning.get("labels")
+        labels = drop_labels(model, labels, len(images), label_dropout, generator)
+        if labels is not None:
+            conditioning["labels"] = labels
 
         if len(stages) == 1:
             u, target = self._diffuse(images, t, stages[0], noise, key)
@@ -174,11 +223,12 @@ class Process:
         grid: str = "uniform",
         eta: float = 0.0,
         variance: str = "posterior",
-        clip: bool = True,
+        clip: bool | None = None,
     ) -> tuple[samplers.Move, ...]:
         """A sampler's steps and transitions, in order, for a loop of your own."""
         if steps is None:
             steps = TIMESTEPS if sampler == "ddpm" else samplers.DEFAULT_STEPS
+        clip = self.clips() if clip is None else clip
         times = samplers.time_grid(self.schedule, steps, grid)
         return samplers.plan(self.schedule, self.prediction, sampler, times, eta, variance, clip)
 
@@ -191,7 +241,7 @@ class Process:
         steps: int | Sequence[int] | None = None,
         seed: Seed | None = None,
         first: int = 0,
-        clip: bool = True,
+        clip: bool | None = None,
         eta: float = 0.0,
         grid: str = "uniform",
         variance: str = "posterior",
@@ -200,13 +250,18 @@ class Process:
         callback: Callable[[sampling.SamplingState], object] | None = None,
         **conditioning: Any,
     ) -> Tensor:
-        """Images of the final `shape`, in [-1, 1]; pass `clip=False` for latents.
+        """Images of the final `shape`, clipped to [-1, 1] unless the model learnt latents.
 
         Image `i` depends only on `seed` and `first + i`. `steps` is the number of network calls
         (50, or 1000 for "ddpm"), or their falling times. `noise` replaces the starting noise.
         """
         shape = as_integers("shape", shape)
         self.check_shape(shape, reduction_of(model))
+        self.check_network(model)
+        unlabelled = isinstance(model, nn.Module) and all(x is None for x in conditioning.values())
+        if unlabelled and provenance.lacks_null_label(model):
+            raise ValueError("this network was trained without label_dropout, so it needs labels")
+        clip = self.clips(model) if clip is None else clip
         moves = self.plan(sampler, steps, grid=grid, eta=eta, variance=variance, clip=clip)
         key = dk.noise_key(torch.default_generator if seed is None else seed, first=first)
         if key.dim() == 2 and len(key) != shape[0]:
@@ -224,6 +279,18 @@ class Process:
         else:
             u = self._stage_noise(noise.to(device, dtype), shape, self.stages - 1)
         return sampling.run(model, u, moves, key, conditioning, callback)
+
+    def _settings(self) -> tuple[Any, ...]:
+        """Those that matter: without turning points, nothing fades or adapts."""
+        fading = self.attenuation, self.lambda_min, self.noise_adaptation
+        return self.turning_points, self.prediction, *(fading if self.turning_points else ())
+
+    def _measure(self, images: Tensor, *, may_wait: bool = False) -> provenance.Extremes | None:
+        # A GPU is waited for once, so that wrong data is refused before it is trained on.
+        may_wait = may_wait and not torch.compiler.is_compiling() and self._use.extremes is None
+        if (extremes := provenance.measure(images, may_wait=may_wait)) is not None:
+            self._use.extremes = extremes
+        return extremes
 
     def _stage_range(self, stage: int) -> tuple[int, int]:
         if not 0 <= operator.index(stage) < self.stages:

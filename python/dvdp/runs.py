@@ -15,6 +15,7 @@ from dvdp.denoiser import Guided
 from dvdp.latents import Autoencoder
 from dvdp.networks import adopt_network, rebuild_network
 from dvdp.process import Process
+from dvdp.provenance import record_finished
 from dvdp.ranks import choose_device
 from dvdp.run_folder import RunFolder
 from dvdp.sampling import SamplingState
@@ -52,9 +53,9 @@ class Run:
         device: torch.device,
     ) -> "Run":
         config, shape, classes = description.config, description.shape, description.classes
-        return cls(
-            model.to(device).eval(), config.part(Process), config, shape, classes, vae, step, device
-        )
+        process, no_null_label = config.part(Process), bool(classes) and not config.label_dropout
+        record_finished(model, process, pixels=vae is None, null_label_untrained=no_null_label)
+        return cls(model.to(device).eval(), process, config, shape, classes, vae, step, device)
 
     def __repr__(self) -> str:
         return f"Run(step={self.step}, shape={self.shape}, classes={len(self.classes)})"
@@ -140,10 +141,8 @@ class Run:
     def _guided(self, scale: float) -> Any:
         if scale == 1:
             return self.model
-        if not self.classes or not self.config.label_dropout:
+        if not self.classes:
             raise ValueError("guidance needs a run trained with classes and with label_dropout")
-        if not math.isfinite(scale):
-            raise ValueError(f"guidance must be a number, got {scale}")
         return Guided(self.model, scale)
 
 

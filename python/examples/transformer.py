@@ -52,7 +52,7 @@ class DiffusionTransformer(nn.Module):
         super().__init__()
         self.width = width
         self.reduction = patch  # read by the process's size check
-        self.null_label = classes  # read by dvdp.Guided
+        self.null_label = classes  # the loss trains it, and dvdp.Guided reads it
         # Patches overlap by half, which spares so small a model the seams between them.
         self.patches = nn.Conv2d(1, width, 2 * patch, stride=patch, padding=patch // 2)
         self.time = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
@@ -92,8 +92,7 @@ def main() -> None:
 
     for _ in trange(args.steps):
         batch = torch.randint(len(images), (32,), device=device)
-        labels = classes[batch].masked_fill(torch.rand(32, device=device) < 0.1, model.null_label)
-        loss = process.loss(model, images[batch], labels=labels)  # `labels` goes to the model
+        loss = process.loss(model, images[batch], labels=classes[batch])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from dvdp.diffusers.scheduler import Size
 from dvdp.unet import UNet, UNetConfig
+from dvdp.wrappers import Wrapper
 
 
-class DVDPUNet(ModelMixin, ConfigMixin):
+class DVDPUNet(ModelMixin, ConfigMixin, Wrapper):
     """Called as a `UNet2DModel` is. `network` holds the other fields of a `UNetConfig`."""
+
+    wraps = "unet"
 
     @register_to_config
     def __init__(
