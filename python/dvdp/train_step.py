@@ -14,6 +14,7 @@ from dvdp.flat_adamw import FlatAdamW
 from dvdp.process import Process
 from dvdp.unet import UNet, is_stock
 from dvdp.unet_weights import Weights, copy_all
+from dvdp.wrappers import Prepared
 from dvdp_kernels import winograd
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -67,7 +68,7 @@ class TrainStep:
         self, model: nn.Module, process: Process, config: StepConfig | None = None
     ) -> None:
         self.model, self.process, self.config = model, process, config or StepConfig()
-        self._parameters = _trainable(model)
+        self._parameters, self._adopted = _trainable(model), False
         self.device = next(iter(self._parameters.values())).device
         self._distributed = dist.is_available() and dist.is_initialized()
         if isinstance(model, UNet):
@@ -134,6 +135,9 @@ class TrainStep:
         default generators.
         """
         self._check(images, labels, lr)
+        if not self._adopted:
+            self.process.adopt(self.model, images)
+            self._adopted = True
         if not self.model.training:
             self.model.train()
         if self._graphs is None:
@@ -181,7 +185,7 @@ class TrainStep:
                 torch.autocast(self.device.type, dtype, dtype != torch.float32, False),
                 winograd.gradients_into(self._places),
             ):
-                loss = self.process.loss(self._network, piece, stage=stage, **extra)  # type: ignore[arg-type]
+                loss = self.process.loss(Prepared(self._network), piece, stage=stage, **extra)  # type: ignore[arg-type]
             loss = loss * (len(piece) / count)
             scaled = loss * self._loss_scale if config.precision == "fp16" else loss
             self._differentiate(scaled, add=start > 0)
