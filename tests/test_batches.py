@@ -20,6 +20,12 @@ def test_each_epoch_holds_each_image_once(count):
     assert count < 10 or len(np.unique(epochs, axis=0)) == 4
 
 
+def test_a_batch_of_many_epochs_is_the_same_stretch_as_many_batches():
+    source = batches(7, batch_size=3)
+    pieces = np.concatenate([source.indices(step) for step in range(100, 200)])
+    assert batches(7, batch_size=300).indices(1).tolist() == pieces.tolist()
+
+
 def test_ranks_split_the_batch_that_one_would_take():
     for step in (7, 0, 10**9):
         shares = [batches(10, rank, 2).indices(step) for rank in range(2)]

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from dvdp.config import TrainConfig
 from dvdp.data import Batch, Images
 from dvdp.ranks import Ranks
+from dvdp.signals import STOP_SIGNALS
 
 _MOST_WORKERS = 8
 
@@ -52,16 +53,14 @@ class Batches(Dataset[Batch]):
 
     def indices(self, step: int) -> np.ndarray:
         """A stretch of endless shuffled epochs, so a batch may be larger than the data."""
-        start = step * self.config.batch_size + self.rank * self.share
-        epochs, places = np.divmod(np.arange(start, start + self.share), len(self.images))
-        for epoch in range(epochs[0], epochs[-1] + 1):
+        start, count = step * self.config.batch_size + self.rank * self.share, len(self.images)
+        end, pieces = start + self.share, []
+        for epoch in range(start // count, (end - 1) // count + 1):
             if epoch != self._epoch:
-                self._order = _rng(self.config.seed, Stream.ORDER, epoch).permutation(
-                    len(self.images)
-                )
+                self._order = _rng(self.config.seed, Stream.ORDER, epoch).permutation(count)
                 self._epoch = epoch
-            places[epochs == epoch] = self._order[places[epochs == epoch]]
-        return places
+            pieces.append(self._order[max(0, start - epoch * count) : end - epoch * count])
+        return np.concatenate(pieces)
 
     def __getitem__(self, step: int) -> Batch:
         seed_torch(self.config.seed, Stream.BATCH, self.rank, step)
@@ -71,7 +70,7 @@ class Batches(Dataset[Batch]):
 
 def _leave_signals_to_the_trainer(worker: int) -> None:
     """Ctrl-C and job schedulers signal every process, and the trainer must live to save."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -92,6 +91,8 @@ def load_batches(
         num_workers=workers,
         pin_memory=on_gpu,
         worker_init_fn=_leave_signals_to_the_trainer,
+        # Every other start method runs the user's script again in each worker.
+        multiprocessing_context="fork" if workers else None,
     )
     batches = iter(loader)
     try:
