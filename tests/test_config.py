@@ -68,11 +68,20 @@ def test_values_are_read_as_people_write_them(name, given, value):
         ({"precision": "fp8"}, "precision must be one of"),
         ({"value_range": [1, 0]}, "value_range must be"),
         ({"lr_decay": "cosine"}, "decay_steps"),
+        ({"final_lr": 1e-5}, "needs lr_decay"),
+        ({"seed": 2**63}, "seed is limited to"),
     ],
 )
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(ValueError, match=message):
         TrainConfig.from_preset(**settings)
+
+
+def test_limits_bind_what_is_given_and_not_what_is_stored():
+    stored = TrainConfig(preview_count=5000, batch_size=2**17)
+    assert stored.resumed_with({"batch_size": 2**17, "steps": 9}).preview_count == 5000
+    with pytest.raises(ValueError, match="batch_size is limited"):
+        stored.resumed_with({"batch_size": 2**18})
 
 
 def test_toml_as_windows_saves_it(tmp_path):

@@ -76,7 +76,7 @@ def test_previews_and_logs_leave_the_weights_alone(tmp_path):
 
 
 def test_a_slow_last_preview_is_left_out(tmp_path, capsys):
-    settings = {"preview_every": 2, "preview_count": 10**7, "sample_steps": 1000}
+    settings = {"preview_every": 2, "preview_count": 1024, "sample_steps": 1000}
     train_small(IMAGES, tmp_path, steps=1, **settings)
     assert "no last preview" in capsys.readouterr().err
 
@@ -139,7 +139,7 @@ def wait_for(condition, process):
         time.sleep(0.002)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_to_the_whole_job_saves_first(tmp_path, number):
     data, run = write_classes(tmp_path / "data"), tmp_path / "run"
     arguments = train_arguments(data, run, steps=10**6, log_every=1, workers=1)
@@ -155,6 +155,45 @@ def test_a_signal_to_the_whole_job_saves_first(tmp_path, number):
     assert process.returncode in (128 + number, -number)
     assert "Traceback" not in messages
     assert saved_steps(run) == [metrics(run)[-1]["step"]]
+
+
+@pytest.mark.parametrize(
+    ("number", "ignored", "saved"),
+    [(signal.SIGUSR2, False, 1), (signal.SIGHUP, False, 1), (signal.SIGHUP, True, 3)],
+)
+def test_other_warnings_save_first_unless_under_nohup(tmp_path, number, ignored, saved):
+    class Warned(Faulty):
+        def forward(self, u, t):
+            signal.raise_signal(number)
+            return super().forward(u, t)
+
+    seen = []
+    handler = signal.SIG_IGN if ignored else lambda *_: seen.append(saved_steps(tmp_path))
+    before = signal.signal(number, handler)
+    try:
+        assert train_small(IMAGES, tmp_path, model=Warned(), steps=3).step == saved
+    finally:
+        signal.signal(number, before)
+    assert seen == ([] if ignored else [[1]])
+
+
+UNGUARDED = """
+import multiprocessing, torch, dvdp
+
+class Noise(torch.utils.data.Dataset):
+    def __len__(self): return 4
+    def __getitem__(self, index): return torch.rand(3, 16, 16) * 2 - 1
+
+for method in ("forkserver", "spawn"):
+    multiprocessing.set_start_method(method, force=True)
+    dvdp.train(Noise(), method, steps=1, batch_size=2, workers=1, preview_every=0, device="cpu")
+"""
+
+
+def test_workers_do_not_run_the_script_again(tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED)
+    assert start([], ["script.py"], cwd=tmp_path).wait(120) == 0
+    assert saved_steps(tmp_path / "forkserver") == saved_steps(tmp_path / "spawn") == [1]
 
 
 # Each life is a fork of one process that has imported everything, and so starts at once.

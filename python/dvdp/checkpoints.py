@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from dvdp.checksums import find_damage, trust, with_checksums
 from dvdp.config import TrainConfig
 from dvdp.files import atomic_path
 from dvdp.progress import say
@@ -21,7 +22,7 @@ _NAME = re.compile(r"step-(\d+)\.safetensors")
 
 
 class DamagedError(ValueError):
-    """A stored file cannot be parsed."""
+    """A stored file cannot be parsed, or is not what was written."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,26 @@ class Description:
         except (json.JSONDecodeError, KeyError, TypeError) as error:
             raise DamagedError(f"{path} does not describe a run: {error!r}") from error
 
+    def conflict(self, other: "Description") -> str | None:
+        """How the two differ, if they cannot be of one run."""
+        own, theirs = self._identity(), other._identity()
+        differing = (name for name in own if own[name] != theirs.get(name, own[name]))
+        return next((f"{name} is {own[name]!r}, not {theirs[name]!r}" for name in differing), None)
+
+    def _identity(self) -> dict[str, Any]:
+        """What no resume changes, in the types that JSON gives."""
+        layers = self.network.get("config", {})
+        facts = self.config.fixed_settings() | {"shape": self.shape, "classes": self.classes}
+        facts |= {f"the network's {name}": v for name, v in layers.items() if name != "dropout"}
+        return json.loads(json.dumps(facts))
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     step: int
     description: Description
+    loss_watch: dict[str, Any] | None = None
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -75,8 +90,16 @@ class Checkpoint:
                 text = (file.metadata() or {})[_METADATA_KEY]
         except (SafetensorError, KeyError) as error:
             raise DamagedError(f"{path} is damaged, or not a dvdp checkpoint: {error}") from error
-        description = Description.from_json(text, path)
-        return cls(path, json.loads(text)["step"], description)
+        if damage := find_damage(path):
+            raise DamagedError(f"{path} is damaged: {damage}")
+        description, stored = Description.from_json(text, path), json.loads(text)
+        return cls(path, stored["step"], description, stored.get("loss_watch"))
+
+    @property
+    def rose_after(self) -> int | None:
+        """The last good step, if this was saved while the loss stood risen."""
+        watch = self.loss_watch
+        return watch["good_step"] if watch and watch["risen"] else None
 
     def tensors(self, prefix: str = "") -> dict[str, Tensor]:
         """The tensors whose names start with `prefix`, under the rest of their names."""
@@ -93,6 +116,10 @@ class Checkpoint:
             raise ValueError(f"the model does not fit {self.path}: {differing[0][0]} differs")
 
 
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08d}.safetensors"
+
+
 def list_checkpoints(folder: Path) -> list[tuple[int, Path]]:
     """Steps and paths, oldest first."""
     matches = ((_NAME.fullmatch(path.name), path) for path in folder.glob("step-*"))
@@ -100,28 +127,62 @@ def list_checkpoints(folder: Path) -> list[tuple[int, Path]]:
 
 
 def latest_checkpoint(folder: Path) -> Checkpoint | None:
-    """The newest checkpoint that opens. Ours are atomic, but a copy of one may be cut short."""
+    """The newest sound checkpoint. Ours are atomic, but a copy of one may be unfinished."""
     paths = [path for _, path in list_checkpoints(folder)]
     while paths:
         try:
-            return Checkpoint.open(paths.pop())
+            checkpoint = Checkpoint.open(paths.pop())
         except DamagedError as error:
             if not paths:
                 raise
             say(f"{error}; using the one before")
+        else:
+            if (good := checkpoint.rose_after) is not None:
+                advice = way_back(folder, good)
+                say(f"the loss rose after step {good} and has not recovered; {advice}")
+            return checkpoint
     return None
 
 
+def way_back(folder: Path, good_step: int) -> str:
+    """Advice for a run whose loss rose after `good_step`."""
+    earlier = [path for step, path in list_checkpoints(folder) if step <= good_step]
+    good = next(filter(_is_sound, reversed(earlier)), None)
+    if good is None:
+        return "no checkpoint is older than that, so start again with a lower --lr"
+    return f"{good} is kept: to go back, delete the later ones and resume with a lower --lr"
+
+
+def _is_sound(path: Path) -> bool:
+    try:
+        Checkpoint.open(path)
+    except (DamagedError, FileNotFoundError):
+        return False
+    return True
+
+
 def save_checkpoint(
-    folder: Path, step: int, description: Description, tensors: Mapping[str, Tensor]
+    folder: Path, step: int, description: Description, tensors: Mapping[str, Tensor], **more: Any
 ) -> None:
-    """Writes a checkpoint, and only then removes the oldest."""
-    path = folder / f"step-{step:08d}.safetensors"
+    """Writes the whole file or none. `more` is stored beside the description."""
+    path = checkpoint_path(folder, step)
+    metadata = with_checksums({_METADATA_KEY: description.to_json(step=step, **more)}, tensors)
     try:
         with atomic_path(path, "checkpoint") as draft:
-            save_file(dict(tensors), draft, {_METADATA_KEY: description.to_json(step=step)})
+            save_file(dict(tensors), draft, metadata)
     except (SafetensorError, OSError) as error:
         raise OSError(f"could not save {path}; earlier checkpoints are intact: {error}") from error
-    so_far = [path for number, path in list_checkpoints(folder) if number <= step]
-    for old in so_far[: -description.config.keep_checkpoints]:
-        old.unlink()
+    trust(path)
+
+
+def prune_checkpoints(folder: Path, step: int, keep: int, good_step: int) -> None:
+    """Keeps the last `keep` sound checkpoints up to `step`, and the last up to `good_step`."""
+    so_far = [entry for entry in list_checkpoints(folder) if entry[0] <= step]
+    if len(so_far) <= keep:
+        return
+    kept: list[int] = []
+    for number, path in reversed(so_far):
+        if len(kept) >= keep and not number <= good_step < kept[-1]:
+            path.unlink(missing_ok=True)
+        elif _is_sound(path):
+            kept.append(number)

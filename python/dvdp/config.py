@@ -4,7 +4,7 @@ import difflib
 import math
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from os import PathLike
 from pathlib import Path
@@ -15,10 +15,14 @@ from dvdp.presets import preset_settings
 Part = TypeVar("Part")
 
 DEFAULT_FEATURES = "facebook/dinov2-small"
+MOST_AT_ONCE = 2**16  # images in a batch
+MOST_IMAGES = 10**7  # that one command samples or scores
+# A number without a limit of its own must fit an int64 or a float32.
+_MOST = {int: 2**63 - 1, float: 1e38}
 
 
 def _setting(kind: type, default: Any, text: str, **rules: Any) -> Any:
-    """Rules: `least`, `choices`, `many` (a list of `kind`), `fixed` (a resume cannot change it)."""
+    """Rules: `least`, `most`, `choices`, `many` (a list), `fixed` (a resume cannot change it)."""
     return field(default=default, metadata={"kind": kind, "help": text, **rules})
 
 
@@ -37,14 +41,16 @@ class TrainConfig:
     preset: str = _fixed(str, "tiny", "the named settings to start from")
 
     size: tuple[int, ...] = _fixed(
-        int, (32, 32), "image size: 32, or 32x48 (height x width)", many=True, least=1
+        int, (32, 32), "image size: 32, or 32x48 (height x width)", many=True, least=1, most=16384
     )
-    channels: int | None = _fixed(int, None, "1, 3 or 4 for image files (default 3)", least=1)
+    channels: int | None = _fixed(
+        int, None, "1, 3 or 4 for image files (default 3)", least=1, most=4096
+    )
     layout: str | None = _fixed(
         str, None, "axes of an array, where its shape is ambiguous", choices=("nhwc", "nchw")
     )
     value_range: tuple[float, ...] | None = _fixed(
-        float, None, "the array values that mean black and white (default: detected)", many=True
+        float, None, "the values that mean black and white (default: detected)", many=True
     )
     conditional: bool | None = _fixed(bool, None, "condition on classes (unset: if there are any)")
     flip: bool = _setting(bool, False, "mirror half of the images")
@@ -59,16 +65,20 @@ class TrainConfig:
     noise_adaptation: bool = _fixed(bool, True, "double the noise added after each turning point")
 
     pretrained: str | None = _fixed(str, None, "fine-tune this diffusers UNet2DModel")
-    width: int = _fixed(int, 128, "channels of the UNet's first level")
-    multipliers: tuple[int, ...] = _fixed(int, (1,), "width multiplier of each level", many=True)
-    blocks: int = _fixed(int, 2, "residual blocks per level")
+    width: int = _fixed(int, 128, "channels of the UNet's first level", most=4096)
+    multipliers: tuple[int, ...] = _fixed(
+        int, (1,), "width multiplier of each level", many=True, most=64
+    )
+    blocks: int = _fixed(int, 2, "residual blocks per level", most=64)
     attention_levels: tuple[int, ...] = _fixed(int, (), "levels with attention, or none", many=True)
     head_channels: int = _fixed(int, 64, "channels per attention head")
     dropout: float = _setting(float, 0.0, "dropout in the UNet's blocks")
 
     steps: int = _setting(int, 400_000, "the step at which training ends", least=1)
     max_minutes: float | None = _setting(float, None, "save and stop after this long", least=0)
-    batch_size: int = _setting(int, 128, "images per step, over all ranks", least=1)
+    batch_size: int = _setting(
+        int, 128, "images per step, over all ranks", least=1, most=MOST_AT_ONCE
+    )
     accumulation: int = _setting(int, 1, "work through each batch in this many pieces", least=1)
     seed: int = _fixed(int, 0, "seed of the weights, the order of images and the noise", least=0)
     lr: float = _setting(float, 1e-4, "learning rate", least=0)
@@ -95,7 +105,7 @@ class TrainConfig:
     compile: bool = _setting(bool, False, "run the network through torch.compile")
     graphs: bool | None = _setting(bool, None, "use CUDA graphs (unset: where known to be safe)")
     workers: int | None = _setting(
-        int, None, "loader processes per rank (unset: by device)", least=0
+        int, None, "loader processes per rank (unset: by device)", least=0, most=256
     )
     cache_gb: float = _setting(
         float, 4.0, "keep resized images on disk if they fit in this", least=0
@@ -104,15 +114,17 @@ class TrainConfig:
     log_every: int = _setting(int, 100, "steps between log entries", least=1)
     tensorboard: bool = _setting(bool, True, "write TensorBoard events too")
     preview_every: int = _setting(int, 5000, "steps between previews; 0 for none", least=0)
-    preview_count: int = _setting(int, 16, "images per preview", least=1)
+    preview_count: int = _setting(int, 16, "images per preview", least=1, most=1024)
     sampler: str = _setting(str, "ddim*", "sampler of previews, and the run's default")
-    sample_steps: int = _setting(int, 100, "its number of steps", least=1)
+    sample_steps: int = _setting(int, 100, "its number of steps", least=1, most=1000)
     checkpoint_every: int = _setting(int, 5000, "most steps between checkpoints", least=1)
     checkpoint_minutes: float = _setting(float, 30.0, "most minutes between checkpoints", least=0)
     keep_checkpoints: int = _setting(int, 3, "how many of the latest to keep", least=1)
 
     eval_every: int = _setting(int, 0, "steps between evaluations; 0 for none", least=0)
-    eval_count: int = _setting(int, 2000, "samples, and reference images, in each", least=4)
+    eval_count: int = _setting(
+        int, 2000, "samples, and reference images, in each", least=4, most=MOST_IMAGES
+    )
     eval_features: str = _setting(str, DEFAULT_FEATURES, "as --features of dvdp eval")
     eval_data: str | None = _setting(str, None, "the reference images (unset: the training data)")
 
@@ -129,8 +141,6 @@ class TrainConfig:
         bounds = self.value_range
         if bounds is not None and (len(bounds) != 2 or bounds[0] >= bounds[1]):
             raise ValueError(f"value_range must be a lower and a higher number, got {bounds}")
-        if self.seed >= 2**63:
-            raise ValueError(f"seed must be below 2**63, got {self.seed}")
         # A horizon taken from `steps` would change the past of a run that is extended.
         if (self.lr_decay is None) != (self.decay_steps is None):
             raise ValueError("lr_decay and decay_steps (the step at which it ends) go together")
@@ -141,19 +151,36 @@ class TrainConfig:
     def from_preset(cls, preset: str = "tiny", **settings: Any) -> "TrainConfig":
         """A preset's settings, with any of them overridden."""
         check_names(settings)
-        return cls(preset=preset, **preset_settings(preset) | settings)
+        config = cls(preset=preset, **preset_settings(preset) | settings)
+        config._check_given(settings)
+        return config
 
     def resumed_with(self, settings: Mapping[str, Any]) -> "TrainConfig":
         """These settings with overrides, refusing those that would spoil what is trained."""
         check_names(settings)
         changed = TrainConfig(**asdict(self) | dict(settings))
-        for setting in fields(self):
-            old, new = getattr(self, setting.name), getattr(changed, setting.name)
-            if setting.metadata.get("fixed") and old != new:
+        for name, old in self.fixed_settings().items():
+            if (new := getattr(changed, name)) != old:
                 raise ValueError(
-                    f"{setting.name} cannot change on resuming: the run has {old!r}, not {new!r}"
+                    f"{name} cannot change on resuming: the run has {old!r}, not {new!r}"
                 )
+        changed._check_given([n for n in settings if getattr(changed, n) != getattr(self, n)])
         return changed
+
+    def _check_given(self, names: Collection[str]) -> None:
+        """Only what a user gives is held to these rules: a stored run must always open."""
+        for setting in fields(self):
+            rules, value = setting.metadata, getattr(self, setting.name)
+            most = rules.get("most", _MOST.get(rules["kind"]))
+            if setting.name in names and most and value is not None:
+                for number in value if rules.get("many") else [value]:
+                    if abs(number) > most:
+                        raise ValueError(f"{setting.name} is limited to {most:,}, got {number}")
+        if "final_lr" in names and self.final_lr and not self.lr_decay:
+            raise ValueError("final_lr is where a decay ends: it needs lr_decay and decay_steps")
+
+    def fixed_settings(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("fixed")}
 
     def part(self, kind: type[Part], **values: Any) -> Part:
         """The dataclass `kind`, filled from `values` and the settings of the same names."""

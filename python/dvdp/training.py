@@ -2,6 +2,8 @@
 
 import signal
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -10,9 +12,12 @@ from torch import nn
 
 import dvdp_kernels as dk
 from dvdp.batches import Stream, seed_torch
-from dvdp.checkpoints import Checkpoint, Description, latest_checkpoint
+from dvdp.checkpoints import Checkpoint, Description
 from dvdp.config import TrainConfig, read_toml
+from dvdp.data_sources import is_path
+from dvdp.divergence import LossWatch
 from dvdp.latents import vae_reduction
+from dvdp.memory import check_memory
 from dvdp.networks import (
     adopt_network,
     check_network,
@@ -24,14 +29,17 @@ from dvdp.networks import (
 )
 from dvdp.process import Process
 from dvdp.progress import say
-from dvdp.ranks import Ranks, join_ranks
+from dvdp.ranks import Ranks, carried_device, join_ranks
 from dvdp.run_folder import RunFolder
 from dvdp.runs import Run, load_run
 from dvdp.train_step import StepConfig
 from dvdp.training_data import data_facts, implied_by_data, prepare_data
+from dvdp.training_log import read_log
 from dvdp.training_loop import TrainingLoop
 
 _UNET_SETTINGS = {"width", "multipliers", "blocks", "attention_levels", "head_channels", "dropout"}
+# Like new data, these change the level that a healthy loss has.
+_TASK_SETTINGS = ("flip", "dropout", "label_dropout")
 _FINE_TUNING_LR = 5e-5
 
 
@@ -57,16 +65,18 @@ def train(
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stored = folder.read_description() if resume else None
-        chosen = (
-            stored.config.resumed_with(settings) if stored else new_config(settings, data, model)
-        )
+        chosen = _resumed_config(stored, settings) if stored else new_config(settings, data, model)
         ranks = stack.enter_context(join_ranks(chosen.device))
         if ranks.device.type == "cuda":
             stack.enter_context(torch.random.fork_rng(devices=[ranks.device]))
         _check_settings(chosen, ranks)
         if stored is None:
             _check_size(chosen, model)
-        checkpoint = ranks.from_leader(lambda: _claim(folder, stored is not None, stack))
+        if model is None and not (chosen.pretrained or chosen.vae) and ranks.device.type == "cpu":
+            check_memory(chosen, chosen.batch_size // (ranks.count * chosen.accumulation))
+        checkpoint = ranks.from_leader(lambda: _claim(folder, stored, chosen, data, stack))
+        if stored and checkpoint:  # What counts is the data that these weights have seen.
+            stored = replace(stored, data=checkpoint.description.data)
         if checkpoint and checkpoint.step >= chosen.steps:
             say(f"{folder.path} is at step {checkpoint.step} already; raise --steps to go on")
             return load_run(folder.path, device=ranks.device, model=model)
@@ -83,8 +93,12 @@ def train(
         description = Description(
             chosen, describe_network(model), images.shape, images.classes, data_facts(data, images)
         )
+        if checkpoint:
+            continued = partial(_continued, checkpoint, description, folder, new_data)
+            checkpoint = ranks.from_leader(continued)
         loop = TrainingLoop(folder, description, model, vae, ranks, checkpoint, judge)
-        ranks.from_leader(lambda: folder.write_description(description))
+        if stored is None:
+            ranks.from_leader(lambda: folder.write_description(description))
         _announce(loop, model)
         stop_signal = loop.run(images)
         more = "" if loop.step == chosen.steps else "; continue with --resume"
@@ -114,7 +128,16 @@ def new_config(settings: dict[str, Any], data: Any, model: nn.Module | None) -> 
     elif model is not None:
         implied["conditional"] = True
     implied |= implied_by_data(data, given)
-    return TrainConfig.from_preset(**implied | settings)
+    config = TrainConfig.from_preset(**implied | settings)
+    if model is None and not config.pretrained:
+        check_memory(config)
+    return config
+
+
+def _resumed_config(stored: Description, settings: dict[str, Any]) -> TrainConfig:
+    if "device" not in settings:
+        settings = settings | {"device": carried_device(stored.config.device)}
+    return stored.config.resumed_with(settings)
 
 
 def _check_settings(config: TrainConfig, ranks: Ranks) -> None:
@@ -133,14 +156,40 @@ def _check_size(config: TrainConfig, model: nn.Module | None) -> None:
     config.part(Process).check_shape((1, 1, *config.size), reduction)
 
 
-def _claim(folder: RunFolder, resuming: bool, stack: ExitStack) -> Checkpoint | None:
-    if not resuming:
+def _claim(
+    folder: RunFolder, stored: Description | None, config: TrainConfig, data: Any, stack: ExitStack
+) -> Checkpoint | None:
+    if stored is None:
+        sources: list[Any] = [data, config.eval_data]
+        for source in sources:
+            if is_path(source):
+                folder.check_apart_from(source)
         folder.check_unused()
     stack.enter_context(folder.claim())
-    if resuming:
-        return latest_checkpoint(folder.checkpoints)
-    folder.description.unlink(missing_ok=True)
+    if stored:
+        return folder.checkpoint_to_resume(stored)
+    if config.vae:  # That of a start that never saved must not come to describe another VAE.
+        folder.description.unlink(missing_ok=True)
     return None
+
+
+def _continued(
+    checkpoint: Checkpoint, description: Description, folder: RunFolder, new_data: bool
+) -> Checkpoint:
+    """The checkpoint as it applies to the run that goes on from it."""
+    if conflict := description.conflict(checkpoint.description):
+        raise ValueError(f"this run cannot go on from {checkpoint.path}: {conflict}")
+    old, new = checkpoint.description.config, description.config
+    other_task = new_data or any(
+        getattr(old, name) != getattr(new, name) for name in _TASK_SETTINGS
+    )
+    if other_task and checkpoint.rose_after is None:
+        return replace(checkpoint, loss_watch=None)
+    if checkpoint.loss_watch is None:
+        rows, stages = read_log(folder.metrics, checkpoint.step), len(old.turning_points) + 1
+        watch = LossWatch.from_log(stages, checkpoint.step, rows, old.batch_size)
+        return replace(checkpoint, loss_watch=watch.state())
+    return checkpoint
 
 
 def _rebuilt(stored: Description, config: TrainConfig) -> nn.Module:
@@ -163,5 +212,7 @@ def _announce(loop: TrainingLoop, model: nn.Module) -> None:
         f"turning points {list(loop.process.turning_points)}, {loop.precision} on "
         f"{ranks.count} × {ranks.device.type}, back end {dk.backend_for(ranks.device)}"
     )
+    if loop.config.eval_data and not loop.config.eval_every:
+        say("no evaluation: --eval-data needs --eval-every")
     if loop.step:
         say(f"resuming from step {loop.step}")

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
@@ -21,30 +21,35 @@ from dvdp.run_folder import RunFolder
 
 
 class Tally:
-    """The results of recent steps. They stay on the device until `settle`."""
+    """The results of recent steps. They stay on the device until `settle`.
 
-    def __init__(self, stages: int) -> None:
+    That shows `observe` the step, stage and loss of each that was not skipped.
+    """
+
+    def __init__(self, stages: int, observe: Callable[[int, int, float], None]) -> None:
+        self._observe = observe
         self.streak = 0  # how many of the latest steps were all skipped
         self.loss_is_finite = True  # in the latest step
-        self._pending: list[tuple[int, Tensor, Tensor]] = []
+        self._pending: list[tuple[int, int, Tensor, Tensor]] = []
         self._losses: list[list[float]] = [[] for _ in range(stages)]
         self._skipped, self._since = 0, time.perf_counter()
 
-    def add(self, stage: int, loss: Tensor, skipped: Tensor) -> None:
-        self._pending.append((stage, loss, skipped))
+    def add(self, step: int, stage: int, loss: Tensor, skipped: Tensor) -> None:
+        self._pending.append((step, stage, loss, skipped))
 
     def settle(self) -> None:
         if not self._pending:
             return
-        stages, *columns = zip(*self._pending, strict=True)
+        steps, stages, *columns = zip(*self._pending, strict=True)
         self._pending.clear()
         losses, skips = (torch.stack(column).tolist() for column in columns)
-        for stage, loss, skipped in zip(stages, losses, skips, strict=True):
+        for step, stage, loss, skipped in zip(steps, stages, losses, skips, strict=True):
             self.loss_is_finite = math.isfinite(loss)
             self.streak = self.streak + 1 if skipped else 0
             self._skipped += bool(skipped)
             if not skipped:
                 self._losses[stage].append(loss)
+                self._observe(step, stage, loss)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -112,10 +117,16 @@ class TrainingLog:
             self._writer.close()
 
 
+def read_log(path: Path, step: int) -> Iterator[dict[str, Any]]:
+    """The entries of a log, if there is one, up to `step`."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):  # A kill may have cut the last line short.
+                if (row := json.loads(line))["step"] <= step and line.endswith(b"\n"):
+                    yield row
+
+
 def _drop_rows_after(path: Path, step: int) -> None:
     if path.exists():
-        with atomic_path(path) as draft, path.open("rb") as old, draft.open("wb") as new:
-            for line in old:
-                with suppress(ValueError):  # A kill may have cut the last line short.
-                    if json.loads(line)["step"] <= step and line.endswith(b"\n"):
-                        new.write(line)
+        with atomic_path(path) as draft, draft.open("w") as new:
+            new.writelines(json.dumps(row) + "\n" for row in read_log(path, step))

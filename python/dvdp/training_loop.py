@@ -1,18 +1,16 @@
 """The training loop: when to step, log, save, preview and stop."""
 
 import copy
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 
 import torch
 from torch import nn
 
 from dvdp.batches import Stream, load_batches, seed_torch, stage_of_step
-from dvdp.checkpoints import Checkpoint, Description, save_checkpoint
+from dvdp.checkpoints import Checkpoint, Description, prune_checkpoints, save_checkpoint, way_back
 from dvdp.data import Images
+from dvdp.divergence import LossWatch
 from dvdp.evaluation import Judge
 from dvdp.image_output import to_bytes, to_grid
 from dvdp.latents import Autoencoder
@@ -23,6 +21,7 @@ from dvdp.ranks import Ranks
 from dvdp.run_folder import RunFolder
 from dvdp.runs import Run, choose_precision
 from dvdp.sampling import SamplingState
+from dvdp.signals import deferred_signals
 from dvdp.train_step import StepConfig, TrainStep
 from dvdp.training_log import Tally, TrainingLog
 
@@ -30,27 +29,6 @@ from dvdp.training_log import Tally, TrainingLog
 _FINAL_STREAK = 3
 # A short trial of a large preset should not end in an hour of sampling.
 _LAST_PREVIEW_SECONDS = 60
-
-
-@contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM in a list instead of dying of them."""
-    received: list[int] = []
-    first_time = 0.0
-
-    def note(number: int, frame: object) -> None:
-        nonlocal first_time
-        # Launchers forward a signal that we have had too, so a quick repeat is not a person's.
-        if received and number == signal.SIGINT and time.monotonic() - first_time > 2:
-            raise KeyboardInterrupt
-        first_time = first_time or time.monotonic()
-        received.append(number)
-
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, note))
-        yield received
 
 
 class TrainingLoop:
@@ -77,7 +55,9 @@ class TrainingLoop:
             checkpoint.check_fits(model)
             self.train_step.load_state_dict(checkpoint.tensors())
         self.step = self.first_step = self.saved_step = checkpoint.step if checkpoint else 0
-        self.tally = Tally(self.process.stages)
+        watched = checkpoint.loss_watch if checkpoint else None
+        self.watch = LossWatch(self.process.stages, self.step, watched)
+        self.tally = Tally(self.process.stages, self._observe)
         self.log: TrainingLog | None = None
         self.judge = judge  # on rank 0 alone
         self.saved_time = self.start_time = time.monotonic()
@@ -87,9 +67,6 @@ class TrainingLoop:
         config, ranks = self.config, self.ranks
         with ExitStack() as stack:
             signals = stack.enter_context(deferred_signals())
-            if ranks.leads:
-                self.log = TrainingLog(self.folder, self.step, config.tensorboard)
-                stack.callback(self.log.close)
             steps = range(self.step, config.steps)
             batches = stack.enter_context(closing(load_batches(images, config, ranks, steps)))
             bar = stack.enter_context(
@@ -102,9 +79,11 @@ class TrainingLoop:
                     # The weights are sound; it is the data that failed.
                     self.tally.settle()
                     if ranks.leads and self.step > self.saved_step and not self.tally.streak:
-                        self._write_checkpoint()
+                        self._write_checkpoint(last=True)
                     raise
                 self._step(*batch)
+                if ranks.leads and not self.log:
+                    stack.callback(self._begin_writing().close)
                 bar.update()
                 stop_signal, out_of_time, save_due = self._vote(signals)
                 last = bool(stop_signal or out_of_time or self.step == config.steps)
@@ -112,8 +91,12 @@ class TrainingLoop:
                     row = self._log()
                     bar.set_postfix(loss=row.get("loss"), refresh=False)
                     self._check_divergence(last)
+                    if ranks.leads and self.saved_step > self.first_step:
+                        self._prune(last=False)
                 if last or save_due:
                     self._save(last)
+                if self.step == config.steps and self.watch.risen:
+                    self._give_up(f"the loss has stayed high since step {self.watch.good_step}")
                 every = config.preview_every
                 if every and not stop_signal and (last or self.step % every == 0):
                     ranks.from_leader(lambda: self._preview(signals))
@@ -124,13 +107,29 @@ class TrainingLoop:
                 if last:
                     return stop_signal
 
+    def _begin_writing(self) -> TrainingLog:
+        """A resumed run's files change only once a step has shown that its settings work."""
+        self.folder.write_description(self.description)
+        self.folder.mark_saved(self.first_step > 0)
+        self.log = TrainingLog(self.folder, self.first_step, self.config.tensorboard)
+        return self.log
+
     def _step(self, images: torch.Tensor, labels: torch.Tensor | None) -> None:
         seed, on_gpu = self.config.seed, self.ranks.device.type == "cuda"
         stage = stage_of_step(seed, self.step, self.process.stages)
         seed_torch(seed, Stream.NOISE, self.ranks.rank, self.step, cuda=on_gpu)
         self.step += 1
         rate = self.config.learning_rate(self.step)
-        self.tally.add(stage, *self.train_step(images, labels, stage, rate))
+        self.tally.add(self.step, stage, *self.train_step(images, labels, stage, rate))
+
+    def _observe(self, step: int, stage: int, loss: float) -> None:
+        watch, was_risen = self.watch, self.watch.risen
+        watch.add(step, stage, loss, self.config.batch_size)
+        if watch.risen and not was_risen:
+            advice = way_back(self.folder.checkpoints, watch.good_step)
+            say(f"step {step}: the loss rose after step {watch.good_step}, to {loss:.3g}; {advice}")
+        elif was_risen and not watch.risen:
+            say(f"step {step}: the loss has recovered")
 
     def _vote(self, signals: list[int]) -> list[int]:
         """Clocks and signals differ between ranks, which must all take the same path."""
@@ -158,11 +157,12 @@ class TrainingLoop:
             self._give_up(f"the gradients of the last {self.tally.streak} steps were not finite")
 
     def _give_up(self, cause: str) -> None:
-        kept = (
-            f"the checkpoint of step {self.saved_step} is kept"
-            if self.saved_step
-            else "nothing was saved"
-        )
+        if self.watch.risen:
+            kept = way_back(self.folder.checkpoints, self.watch.good_step)
+        elif self.saved_step:
+            kept = f"the checkpoint of step {self.saved_step} is kept"
+        else:
+            kept = "nothing was saved"
         raise FloatingPointError(f"training diverged at step {self.step}: {cause}; {kept}")
 
     def _save(self, last: bool) -> None:
@@ -170,14 +170,23 @@ class TrainingLoop:
         self._check_divergence(last=False)
         # While steps are being skipped the weights are suspect, and must not push out good ones.
         if last or not self.tally.streak:
-            self.ranks.from_leader(self._write_checkpoint)
+            self.ranks.from_leader(lambda: self._write_checkpoint(last))
             self.saved_step, self.saved_time = self.step, time.monotonic()
 
-    def _write_checkpoint(self) -> None:
+    def _write_checkpoint(self, last: bool) -> None:
         state = self.train_step.state_dict()
         if not all(t.isfinite().all() for name, t in state.items() if name.startswith("ema.")):
             self._give_up("the weights are not finite")
-        save_checkpoint(self.folder.checkpoints, self.step, self.description, state)
+        folder, watched = self.folder, self.watch.state()
+        save_checkpoint(folder.checkpoints, self.step, self.description, state, loss_watch=watched)
+        folder.mark_saved(True)
+        self._prune(last)
+
+    def _prune(self, last: bool) -> None:
+        """Only later losses show that a checkpoint is good, so an older one may have to wait."""
+        good_step = self.step if last and self.watch.calm else self.watch.good_step
+        keep = self.config.keep_checkpoints
+        prune_checkpoints(self.folder.checkpoints, self.step, keep, good_step)
 
     def _averaged_run(self) -> Run:
         model = copy.deepcopy(self.spare_model)
