@@ -1,4 +1,5 @@
 import subprocess
+from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -68,7 +69,18 @@ def test_options_become_settings(dvdp_command, monkeypatch, options, name, value
         ("train data --out run --config none.toml", "none.toml"),
         ("train data --out run --step 3", "--step"),
         ("train data/cat --out run --conditional", "conditional needs classes"),
-        ("train data --out run --size 160000000", "out of memory"),
+        ("train data --out run --size 160000000", "size is limited to 16,384"),
+        ("train data --out run --batch-size 1000000", "batch_size is limited to 65,536"),
+        ("train data --out run --blocks 1000000", "blocks is limited to 64"),
+        ("train data --out run --width 4096 --multipliers 64 64 64", "GB of memory"),
+        ("plan data --width 4096 --multipliers 64 64 64", "GB of memory"),
+        ("plan data --plot data/cat/0.png/plan.png", "cannot write to"),
+        ("eval data data --size 160000000", "size is limited"),
+        ("eval data data --bound-steps 1001", "up to 1,000"),
+        (f"sample data --count {10**20}", "up to 10,000,000"),
+        ("sample data --count 1e20", "up to 10,000,000"),
+        ("sample data --batch-size 1000000", "up to 65,536"),
+        (f"sample data --first {10**20}", "at most 2**32"),
         ("sample nowhere --out a", "does not exist"),
         ("sample data --out a", "has no checkpoint"),
         ("sample data --out a --count 0", "positive"),
@@ -79,6 +91,23 @@ def test_mistakes_get_one_line(dvdp_command, capsys, line, message):
     lines = [x for x in capsys.readouterr().err.splitlines() if x and not x.startswith("reading")]
     assert len(lines) == 1
     assert message in lines[0]
+
+
+NUMBERS = [f.name for f in fields(dvdp.TrainConfig) if f.metadata["kind"] in (int, float)]
+
+
+@pytest.mark.parametrize("value", ["1e40", "-1e40"])
+def test_every_number_has_a_limit(dvdp_command, capsys, value):
+    for name in NUMBERS:
+        assert dvdp_command(f"train nowhere --out run --{name.replace('_', '-')}={value}") == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert name in line
+
+
+def test_a_failed_allocation_gets_one_line(dvdp_command, monkeypatch, capsys):
+    monkeypatch.setattr("dvdp.training.train", lambda **_: torch.empty(2**60, dtype=torch.uint8))
+    assert dvdp_command("train data --out run") == 1
+    assert "out of memory; lower --batch-size" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", ["train", "sample", "export", "demo", "doctor"])

@@ -3,7 +3,7 @@ from PIL import Image
 
 import dvdp_kernels as dk
 from dvdp.cli import main
-from small_runs import saved_steps
+from small_runs import contents, saved_steps
 
 
 def test_the_demo_draws_both_pictures_and_runs_again(tmp_path, capsys):
@@ -14,6 +14,10 @@ def test_the_demo_draws_both_pictures_and_runs_again(tmp_path, capsys):
     assert Image.open(tmp_path / "digits.png").size == (1014, 606)
     assert Image.open(tmp_path / "growth.png").size == (1014, 96)
     (tmp_path / "run/notes.txt").write_text("mine")
+    before = contents(tmp_path)
+    for refused in ("--minutes=-1", "--minutes=nan", "--steps=0", "--device=abacus"):
+        assert main([*demo, refused]) == 1
+    assert contents(tmp_path) == before
     assert main([*demo, "--minutes", "0"]) == 0
     assert saved_steps(tmp_path / "run") == [1]
     assert (tmp_path / "run/notes.txt").read_text() == "mine"

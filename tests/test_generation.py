@@ -90,8 +90,42 @@ def test_no_file_is_destroyed_unasked(sample, tmp_path, capsys):
         assert sample(options) == 1
     assert "sample-000000.png exists" in capsys.readouterr().err
     assert contents(tmp_path) == before
-    assert sample("--out a --count 1 --overwrite") == 0
-    assert sorted(p.name for p in (tmp_path / "a").iterdir()) == ["000001.png", "sample-000000.png"]
+
+
+def test_overwriting_removes_only_what_it_replaces(sample, tmp_path, capsys):
+    assert sample("--out a --count 4") == 0
+    assert sample("--out b --count 5 --seed 1") == 0
+    old, new = read_pngs(tmp_path / "a"), read_pngs(tmp_path / "b")
+    assert sample("--out a --first 2 --count 3 --seed 1 --overwrite") == 0
+    assert_same_pictures(read_pngs(tmp_path / "a"), np.concatenate([old[:2], new[2:]]))
+    assert "also holds 2 earlier samples" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [
+        ("--npz file/a.npz", "cannot write to file"),
+        ("--npz /proc/a.npz", "cannot write to /proc"),
+        ("--npz a.npz --count 1000", "GB is free"),
+        ("--npz b --grid b/g.png", "same path"),
+        ("--grid g.xbm", "use .png"),
+    ],
+)
+def test_an_output_that_cannot_work_costs_no_earlier_sample(
+    sample, tmp_path, capsys, monkeypatch, output, message
+):
+    assert sample("--out a --count 2") == 0
+    (tmp_path / "file").touch()
+    before = contents(tmp_path)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=10**5))
+    assert sample(f"--out a --seed 1 --batch-size 2 --overwrite {output}") == 1
+    assert message in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+def test_images_that_no_output_shows_are_not_sampled(sample, capsys):
+    assert sample("--grid g.png --count 10000000 --steps 2") == 0
+    assert "wrote 256 images" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
 import sys
+import time
 from functools import partial
 from unittest import mock
 
@@ -13,6 +15,7 @@ from safetensors.torch import load_file
 
 import dvdp
 from dvdp.cli import main
+from dvdp.ranks import carried_device, choose_device
 from small_runs import (
     assert_same_state,
     checkpoint_paths,
@@ -28,15 +31,45 @@ SETTINGS = {"dropout": 0.1, "flip": True, "checkpoint_every": 2, "preview_every"
 
 
 def torchrun(*arguments):
+    """Returns the standard error of a job that succeeds."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    with start([*launch, *map(str, arguments)], ("-m", "torch.distributed.run")) as process:
+    program, pipe = ("-m", "torch.distributed.run"), {"stderr": subprocess.PIPE, "text": True}
+    with start([*launch, *map(str, arguments)], program, **pipe) as process:
         try:
-            assert process.wait(timeout=240) == 0
+            messages = process.communicate(timeout=240)[1]
         finally:
             process.terminate()
+    assert process.returncode == 0, messages
+    return messages
+
+
+def on_each_rank_with_a_restart(root):
+    """Rank 1 runs out of memory in its first life. In the second, each rank is late once."""
+    rank, data = int(os.environ["RANK"]), root / "data"
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        loss, calls = dvdp.Process.loss, []
+
+        def failing_loss(*arguments, **options):
+            calls.append(None)
+            if rank == 1 and len(calls) == 4:
+                raise torch.OutOfMemoryError("on purpose")
+            return loss(*arguments, **options)
+
+        with (
+            mock.patch.object(dvdp.Process, "loss", failing_loss),
+            # As under NCCL, while the other rank is in a collective.
+            mock.patch(
+                "torch.distributed.destroy_process_group", side_effect=lambda *_: time.sleep(600)
+            ),
+        ):
+            sys.exit(main(train_arguments(data, root / "restarted", steps=6, **SETTINGS)))
+    for late, steps in enumerate((4, 6)):
+        time.sleep(0.5 * (rank == late))
+        dvdp.train(data, root / "restarted", steps=steps, resume=True)
+        assert not torch.distributed.is_initialized()
 
 
 def on_each_rank(root):
@@ -80,7 +113,7 @@ def on_each_rank(root):
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     write_classes(root / "data")
-    torchrun(__file__, root)
+    torchrun(__file__, "on_each_rank", root)
     return root
 
 
@@ -89,6 +122,40 @@ def test_torchrun_resumes_to_the_weights_of_an_unbroken_run(root):
     torchrun("-m", "dvdp", *arguments)
     assert_same_state(root / "whole", root / "parts")
     assert len(list((root / "whole/previews").iterdir())) == 3
+
+
+def test_an_error_on_one_rank_ends_the_job_and_a_restart_goes_on(root):
+    messages = torchrun("--max-restarts=1", __file__, "on_each_rank_with_a_restart", root)
+    errors = [line for line in messages.splitlines() if "dvdp: error" in line]
+    assert "rank 1: out of memory" in errors[0]
+    assert "resuming from step 2" in messages
+    assert_same_state(root / "whole", root / "restarted")
+
+
+@pytest.mark.parametrize(
+    ("stored", "gpus", "ranks", "expected"),
+    [
+        ("cuda:1", 2, 2, ["cuda:0", "cuda:1"]),
+        ("cuda:1", 2, 1, ["cuda:1"]),
+        ("cuda:1", 1, 1, ["cuda:0"]),
+        ("cpu", 2, 2, ["cpu", "cpu"]),
+    ],
+)
+def test_a_stored_device_gives_way_to_the_launch(monkeypatch, stored, gpus, ranks, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    for rank, device in enumerate(expected):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        assert choose_device(carried_device(stored)) == torch.device(device)
+
+
+def test_resuming_takes_the_carried_device_unless_one_is_given(root, tmp_path, monkeypatch):
+    run = shutil.copytree(root / "whole", tmp_path / "run")
+    (run / "run.json").write_text((run / "run.json").read_text().replace('"cpu"', '"cuda:1"'))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(ValueError, match="--device cpu moves it"):
+        dvdp.train(root / "data", run, steps=7, resume=True)
+    assert dvdp.train(root / "data", run, steps=7, resume=True, device="cpu").step == 7
 
 
 def test_one_process_goes_on_where_two_stopped(root, tmp_path):
@@ -126,4 +193,4 @@ def test_two_ranks_sample_the_same_seven_images_as_one(root):
 if __name__ == "__main__":
     from pathlib import Path
 
-    on_each_rank(Path(sys.argv[1]))
+    globals()[sys.argv[1]](Path(sys.argv[2]))

@@ -4,12 +4,13 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dvdp.config import DEFAULT_FEATURES, TrainConfig
+from dvdp.config import DEFAULT_FEATURES, MOST_AT_ONCE, MOST_IMAGES, TrainConfig
+from dvdp.files import check_writable
 from dvdp.presets import PRESETS
 
 _USER_ERRORS = (ValueError, TypeError, OSError, ImportError, FloatingPointError)
@@ -22,6 +23,7 @@ _HEADINGS = {
     "log_every": "logs, previews and checkpoints",
     "eval_every": "evaluation",
 }
+_EVAL_SETTINGS = ("size", "channels", "layout", "value_range")
 _PLAN_SETTINGS = (
     *("preset", "size", "channels", "layout", "value_range", "vae"),
     *("turning_points", "attenuation", "lambda_min", "noise_adaptation"),
@@ -39,10 +41,18 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
-    return int(text)
+def _up_to(most: int) -> Callable[[str], int]:
+    def positive(text: str) -> int:
+        if not text.isdecimal() or not 0 < int(text) <= most:
+            raise argparse.ArgumentTypeError(
+                f"expected a positive whole number up to {most:,}, got {text!r}"
+            )
+        return int(text)
+
+    return positive
+
+
+_IMAGE_COUNT, _CALL_COUNT = _up_to(MOST_IMAGES), _up_to(1000)
 
 
 def _train_options(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +74,8 @@ def _setting_options(parser: argparse.ArgumentParser, only: Sequence[str] = ()) 
             add = parser.add_argument_group(_HEADINGS[name]).add_argument
         if only and name not in only:
             continue
-        options = {"help": rules["help"]}
+        limit = f"; at most {rules['most']:,}" if "most" in rules else ""
+        options = {"help": rules["help"] + limit}
         if rules["kind"] is bool:
             options["action"] = argparse.BooleanOptionalAction
         else:
@@ -93,9 +104,9 @@ def _sample_options(parser: argparse.ArgumentParser) -> None:
     add("--grid", metavar="FILE", type=Path, help="one picture of the images, or the first 256")
     add("--npz", metavar="FILE", type=Path, help="uint8 images as arr_0, and labels as arr_1")
     add("--animation", metavar="FILE", type=Path, help="the stages, as .gif, .webp or .png")
-    add("--overwrite", action="store_true", help="replace those files, and all DIR/sample-N.png")
+    add("--overwrite", action="store_true", help="replace those files if they exist")
     add = parser.add_argument_group("images").add_argument
-    add("--count", metavar="N", type=_positive, default=16, help="how many (default 16)")
+    add("--count", metavar="N", type=_IMAGE_COUNT, default=16, help="how many (default 16)")
     add("--first", metavar="I", type=int, default=0, help="the number of the first image")
     add(
         "--class",
@@ -116,13 +127,13 @@ def _sampler_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="ddpm, ddim, ddim*, dpm++ or dpm++sde (default: the run's)",
     )
-    add("--steps", metavar="N", type=_positive, help="network calls per image")
+    add("--steps", metavar="N", type=_CALL_COUNT, help="network calls per image")
     add("--spacing", choices=("uniform", "quadratic"), help="of the steps in time")
     add("--eta", metavar="X", type=float, help="the share of fresh noise, for ddim")
     add("--no-clip", dest="clip", action="store_false", help="do not clip the predicted signal")
     add("--no-ema", dest="ema", action="store_false", help="use the raw weights")
     add = parser.add_argument_group("hardware").add_argument
-    add("--batch-size", metavar="B", type=_positive, help="images at once, per rank")
+    add("--batch-size", metavar="B", type=_up_to(MOST_AT_ONCE), help="images at once, per rank")
     add("--device", default=None, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--precision", choices=("fp32", "bf16", "fp16"), help="default: bf16 on a GPU, else fp32")
 
@@ -142,9 +153,9 @@ def _sample(options: dict[str, Any]) -> None:
     if not outputs.folder and not outputs.files:
         outputs = replace(outputs, folder=Path("samples"))
     first = options.pop("first")
-    if first < 0:
-        raise ValueError(f"first must be at least 0, got {first}")
     numbers = range(first, first + options.pop("count"))
+    if first < 0 or numbers.stop > 2**32:
+        raise ValueError(f"first must be at least 0, and first + count at most 2**32, got {first}")
     _spacing_as_grid(options)
     with join_ranks(options.pop("device")) as ranks:
         ranks.from_leader(lambda: outputs.check(numbers))
@@ -167,19 +178,26 @@ def _eval_options(parser: argparse.ArgumentParser) -> None:
         help=f"a DINOv2 on the hub or in a folder (default {DEFAULT_FEATURES}); for FID, "
         "inception or a file of its weights; or none",
     )
-    add("--count", metavar="N", type=_positive, help="samples (default: all, or as the reference)")
-    add("--reference-count", metavar="N", type=_positive, help="reference images (default: all)")
+    add(
+        "--count",
+        metavar="N",
+        type=_IMAGE_COUNT,
+        help="samples (default: all, or as the reference)",
+    )
+    add("--reference-count", metavar="N", type=_IMAGE_COUNT, help="reference images (default: all)")
     add = parser.add_argument_group("likelihood of a run").add_argument
     add("--bound", action="store_true", help="add the variational bound, in bits per dimension")
-    add("--bound-count", metavar="N", type=_positive, help="on this many images (default 1000)")
-    add("--bound-steps", metavar="N", type=_positive, help="network calls on each (default 100)")
-    _setting_options(parser, ("size", "channels", "layout", "value_range"))
+    add("--bound-count", metavar="N", type=_IMAGE_COUNT, help="on this many images (default 1000)")
+    add("--bound-steps", metavar="N", type=_CALL_COUNT, help="network calls on each (default 100)")
+    _setting_options(parser, _EVAL_SETTINGS)
     _sampler_options(parser)
 
 
 def _eval(options: dict[str, Any]) -> None:
     from dvdp.evaluation import describe, evaluate
 
+    # `evaluate` does not hold these to their limits.
+    TrainConfig.from_preset(**{name: options[name] for name in _EVAL_SETTINGS if name in options})
     as_json = options.pop("json", False)
     if options.get("features") == "none":
         options["features"] = None
@@ -207,6 +225,7 @@ def _plan(options: dict[str, Any]) -> None:
     as_json, plot, overwrite = (options.pop(name, None) for name in ("json", "plot", "overwrite"))
     if plot:
         check_plot(plot, overwrite)
+        check_writable(plot.parent)
     result = plan(**_joined(options))
     print(json.dumps(result) if as_json else describe(result))
     if plot:
@@ -232,7 +251,7 @@ def _demo_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", metavar="DIR", type=Path, default=Path("runs/demo"), help="default runs/demo")
     add("--minutes", metavar="X", type=float, default=3.5, help="most time to train (default 3.5)")
-    add("--steps", metavar="N", type=_positive, default=5000, help="most steps (default 5000)")
+    add("--steps", metavar="N", type=int, default=5000, help="most steps (default 5000)")
     add("--device", default=None, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
 
@@ -280,7 +299,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = _one_line(error)
         if message is None or os.environ.get("DVDP_TRACEBACK"):
             raise
-        print(f"dvdp: error: {message}", file=sys.stderr)
+        rank = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
+        sys.stderr.write(f"dvdp: error: {rank}{message}\n")  # One write, so that ranks do not mix.
         return 1
 
 
@@ -297,4 +317,6 @@ def _one_line(error: Exception) -> str | None:
         or "can't allocate memory" in message
     ):
         return f"out of memory; lower --batch-size, or in training raise --accumulation: {message}"
+    if "gloo" in message and "by peer" in message:
+        return "another rank has stopped; the first error says why"
     return message if isinstance(error, (*_USER_ERRORS, BackendUnavailable)) else None

@@ -2,11 +2,14 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 import dvdp_kernels as dk
+from dvdp.config import TrainConfig
+from dvdp.files import atomic_path, check_writable
 from dvdp.generation import trajectory
 from dvdp.image_output import GAP_GREY, save_picture, to_bytes, to_grid
 from dvdp.ranks import choose_device
@@ -52,6 +55,14 @@ def demo(out: Path, minutes: float, steps: int, device: str | None) -> None:
         for path in (*paths.values(), data, folder.path):
             if path.exists():
                 raise FileExistsError(f"the demo would overwrite {path}: use another --out")
+    settings: dict[str, Any] = {
+        "steps": steps,
+        "max_minutes": minutes,
+        "preview_every": 0,
+        "device": device,
+    }
+    TrainConfig.from_preset(**settings)  # A refusal must come before the last demo is deleted.
+    check_writable(out)
     backend = dk.backend_for(choose_device(device))
     kind = _KINDS.get(backend, "native kernels")
     print(f"running on the {backend} back end ({kind})", flush=True)
@@ -59,10 +70,11 @@ def demo(out: Path, minutes: float, steps: int, device: str | None) -> None:
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()
     with folder.claim():
+        with atomic_path(data) as draft, draft.open("wb") as file:
+            np.savez(file, images=images, labels=labels)
         folder.remove()
-    np.savez(data, images=images, labels=labels)
 
-    run = train(data, folder.path, steps=steps, max_minutes=minutes, preview_every=0, device=device)
+    run = train(data, folder.path, **settings)
     samples = run.sample(60, guidance=2.0)
     for name, picture in (("digits", to_grid(to_bytes(samples), 10)), ("growth", _growth(run))):
         size = (picture.width * _ZOOM, picture.height * _ZOOM)

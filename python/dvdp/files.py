@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 
 
 @contextmanager
@@ -27,6 +28,15 @@ def atomic_path(path: Path, staging_name: str | None = None) -> Iterator[Path]:
         _flush(path.parent)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def check_writable(folder: Path) -> None:
+    """Refuses a folder that cannot be made or written to, and leaves nothing behind."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    try:
+        TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise type(error)(f"cannot write to {folder}: {error.strerror}") from error
 
 
 def _flush(path: Path) -> None:

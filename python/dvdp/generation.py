@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from dvdp.files import check_writable
 from dvdp.image_output import (
     ANIMATION_SUFFIXES,
+    check_holds,
     npz_writer,
     picture_format,
     save_animation,
@@ -49,6 +52,10 @@ class Outputs:
     def files(self) -> list[Path]:
         return [path for path in (self.grid, self.npz, self.animation) if path]
 
+    @property
+    def folders(self) -> list[Path]:
+        return [path for path in (self.folder, *(file.parent for file in self.files)) if path]
+
     def earlier_samples(self) -> Iterator[tuple[int, Path]]:
         for path in self.folder.glob("sample-*.png") if self.folder else ():
             if match := _SAMPLE_NAME.fullmatch(path.name):
@@ -60,36 +67,53 @@ class Outputs:
             picture_format(self.grid)
         if self.animation and self.animation.suffix.lower() not in ANIMATION_SUFFIXES:
             raise ValueError(f"{self.animation}: an animation is {', '.join(ANIMATION_SUFFIXES)}")
-        if len({path.resolve() for path in self.files}) < len(self.files):
+        files = {path.resolve() for path in self.files}
+        folders = [folder.resolve() for folder in self.folders]
+        if len(files) < len(self.files) or any(files & {f, *f.parents} for f in folders):
             raise ValueError("two outputs have the same path")
         if self.folder and self.folder.is_file():
             raise NotADirectoryError(f"{self.folder} is a file, and --out takes a folder")
+        for folder in self.folders:
+            check_writable(folder)
         taken = [path for path in self.files if path.exists()]
+        taken += sorted(path for number, path in self.earlier_samples() if number in numbers)
         for path in taken:
             if not path.is_file():
                 raise IsADirectoryError(f"{path} is not a file")
-        taken += sorted(path for number, path in self.earlier_samples() if number in numbers)
         if taken and not self.overwrite:
             raise FileExistsError(f"{taken[0]} exists: use another path, or --overwrite")
 
-    def prepare(self) -> None:
-        for folder in filter(None, (self.folder, *(path.parent for path in self.files))):
+    def prepare(self, first_images: np.ndarray) -> None:
+        if self.grid:
+            check_holds(self.grid, to_picture(first_images[0]))
+        for folder in self.folders:
             folder.mkdir(parents=True, exist_ok=True)
-        if self.overwrite:  # Left-overs of a larger earlier set would pass for new samples.
-            for _, path in list(self.earlier_samples()):
-                path.unlink()
 
 
 def generate(
     run: Run, outputs: Outputs, ranks: Ranks, numbers: range, batch_size: int, **options: Any
 ) -> None:
     """Writes the images of these `numbers`. `options` go to `Run.sample`."""
-    labels = run.labels_of(options.get("labels"), numbers.start, len(numbers))
+    if not (outputs.folder or outputs.npz):  # No output would show the rest.
+        numbers = numbers[: GRID_IMAGES if outputs.grid else ANIMATED_IMAGES]
     round_size = batch_size * ranks.count
     shown: list[np.ndarray] = []
-    append = None
+    append: Callable[[np.ndarray], object] | None = None
+
+    def begin(images: np.ndarray | None) -> None:
+        nonlocal append
+        assert images is not None  # Rank 0 has the first batch.
+        outputs.prepare(images)
+        if outputs.npz:
+            labels = run.labels_of(options.get("labels"), numbers.start, len(numbers))
+            shape = (len(numbers), *images.shape[1:])
+            classes = None if labels is None else labels.numpy()
+            append = stack.enter_context(npz_writer(outputs.npz, shape, classes))
+
     with ExitStack() as stack:
-        bar = stack.enter_context(progress_bar("sampling", total=len(numbers), unit="image"))
+        bar = stack.enter_context(
+            progress_bar("sampling", total=len(numbers), unit="image", delay=0.5)
+        )
         writers = stack.enter_context(ThreadPoolExecutor(4))
         writing: list[Future[None]] = []
         for done in range(0, len(numbers), round_size):
@@ -110,8 +134,8 @@ def generate(
                         **options,
                     )
                 )
-            if not done:  # Only now are the options known to be good, and old files let go.
-                ranks.from_leader(outputs.prepare)
+            if not done:  # Only now are the options known to be good.
+                ranks.from_leader(partial(begin, images))
             # PNGs are compressed while the next batch is sampled, and never pile up.
             for job in writing:
                 job.result()
@@ -125,10 +149,7 @@ def generate(
             for piece in ranks.gather(images):
                 if piece is None:
                     continue
-                if outputs.npz:
-                    shape = (len(numbers), *piece.shape[1:])
-                    classes = None if labels is None else labels.numpy()
-                    append = append or stack.enter_context(npz_writer(outputs.npz, shape, classes))
+                if append:
                     append(piece)
                 if outputs.grid:
                     shown.extend(piece[: GRID_IMAGES - len(shown)])
@@ -143,6 +164,10 @@ def generate(
     ranks.largest(0)  # Every rank's files are there before anyone says so.
     places = ", ".join(map(str, filter(None, (outputs.folder, *outputs.files))))
     say(f"wrote {len(numbers):,} images from step {run.step} to {places}")
+    if ranks.leads and outputs.overwrite:
+        others = sum(number not in numbers for number, _ in outputs.earlier_samples())
+        if others:
+            say(f"{outputs.folder} also holds {others:,} earlier samples, with other numbers")
 
 
 def _save_sample(image: np.ndarray, folder: Path, number: int) -> None:

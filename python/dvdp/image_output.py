@@ -1,9 +1,11 @@
 """Writes batches of images, (N, C, H, W) in [-1, 1], as pictures, animations and archives."""
 
 import math
+import shutil
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +56,15 @@ def picture_format(path: Path) -> str:
     return name
 
 
+def check_holds(path: Path, picture: Image.Image) -> None:
+    """Refuses a format that cannot store pictures of this kind, as JPEG cannot RGBA."""
+    name = picture_format(path)
+    try:
+        picture.save(BytesIO(), name)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: {error}; use .png") from error
+
+
 def save_picture(picture: Image.Image, path: Path) -> None:
     with atomic_path(path) as draft:
         picture.save(draft, picture_format(path))
@@ -79,6 +90,8 @@ def npz_writer(
 ) -> Iterator[Callable[[np.ndarray], object]]:
     """Yields a function that appends to the uint8 array `arr_0`, which is never held in memory."""
     with atomic_path(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        if (size := math.prod(shape)) > (free := shutil.disk_usage(draft).free) > 0:
+            raise OSError(f"{path} needs {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
         with archive.open("arr_0.npy", "w", force_zip64=True) as member:
             header = {"descr": "|u1", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(member, header)
