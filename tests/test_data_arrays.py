@@ -3,6 +3,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from dvdp.data_sources import open_images
+from image_files import as_floats
 from small_runs import random_images, small_config
 
 BYTES = random_images(5, 8, 12, 3)
@@ -11,11 +12,6 @@ EXPECTED = BYTES.transpose(0, 3, 1, 2) / 127.5 - 1
 
 def opened(data, tmp_path, **settings):
     return open_images(data, small_config(**{"size": (8, 12)} | settings), tmp_path / "cache")
-
-
-def as_floats(images):
-    pixels = images.pixels(np.arange(len(images)))
-    return pixels / 127.5 - 1 if pixels.dtype == np.uint8 else pixels
 
 
 @pytest.mark.parametrize(

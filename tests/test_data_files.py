@@ -7,17 +7,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dvdp.data_sources import open_images
-from small_runs import random_images, small_config, write_classes
+from image_files import opened
+from small_runs import random_images, write_classes
 
 
 def put(path, grey, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", (8, 8), (grey,) * 3).save(path, **options)
-
-
-def opened(data, tmp_path, **settings):
-    return open_images(data, small_config(**settings), tmp_path / "cache")
 
 
 def everything(images):
@@ -135,3 +131,22 @@ def test_data_without_images_is_an_error(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         opened(tmp_path / name.split("/")[0], tmp_path)
+
+
+def test_less_usual_suffixes_are_read_and_other_types_are_counted(tmp_path, capsys):
+    put(tmp_path / "data/a.pnm", 50)
+    put(tmp_path / "data/b.j2k", 60)
+    (tmp_path / "data/c.dcm").touch()
+    assert everything(opened(tmp_path / "data", tmp_path))[:, 0, 0, 0].tolist() == [50, 60]
+    assert "1 .dcm" in capsys.readouterr().err
+
+
+def test_further_pages_and_frames_are_not_dropped_in_silence(tmp_path, capsys):
+    preview, page = (Image.new("RGB", (side, side), "red") for side in (4, 8))
+    put(tmp_path / "data/photo.tif", 50, save_all=True, append_images=[preview])
+    put(tmp_path / "data/film.gif", 60, save_all=True, append_images=[page])
+    assert everything(opened(tmp_path / "data", tmp_path))[:, 0, 0, 0].tolist() == [60, 50]
+    assert "film.gif" in capsys.readouterr().err
+    put(tmp_path / "data/stack.tif", 70, save_all=True, append_images=[page])
+    with pytest.raises(ValueError, match=r"stack\.tif has several pages"):
+        opened(tmp_path / "data", tmp_path)

@@ -10,6 +10,7 @@ from PIL import Image
 
 import dvdp
 from dvdp.cli import main
+from image_files import write_files
 from small_runs import (
     assert_same_state,
     random_images,
@@ -110,6 +111,22 @@ def test_every_form_of_the_same_images_scores_alike(dinov2, tmp_path):
         assert same(dvdp.evaluate(form, other, features=dinov2), expected)
     wide = dvdp.evaluate(tmp_path / "wide.npy", other, features=dinov2, value_range=(-3, 3))
     assert same(wide, expected)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(np.uint8, 1), (np.uint16, 4095), (np.float32, 200)])
+def test_a_reference_is_read_with_its_range_and_the_samples_with_theirs(
+    dinov2, tmp_path, dtype, white
+):
+    masks = random_images(6, 8, 8) % 2
+    data, clean = masks.astype(dtype) * dtype(white), masks * 255
+    files = write_files(tmp_path / "files", data, ".tif")
+    run = train_small(data, tmp_path / "run", steps=1, value_range=(0, white))
+    expected = dvdp.evaluate(run, masks * 1.0, features=dinov2, value_range=(0, 1))
+    for reference in (data, files, list(data), *[clean] * (white != 200)):
+        assert same(dvdp.evaluate(run, reference, features=dinov2), expected)
+    for sets in ((clean, data), (files, clean), (data, files)):
+        scores = dvdp.evaluate(*sets, features=dinov2, value_range=(0, white))
+        assert scores["frechet"] == pytest.approx(0, abs=1e-4)
 
 
 def test_the_reference_takes_the_size_of_the_samples(dinov2, tmp_path):

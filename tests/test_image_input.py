@@ -6,7 +6,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dvdp.image_input import MAX_PIXELS, decode
+from dvdp.image_input import MAX_PIXELS, Picture, upright_size
+from image_files import LINEAR_GREY, SRGB, SWAPPED
+from small_runs import random_images
+
+
+def decode(content, shape):
+    return Picture.decode(content, shape).as_bytes(shape)
 
 
 def saved(image, kind="PNG", **options):
@@ -94,3 +100,36 @@ def test_an_image_past_the_limit_is_refused_by_its_header(side):
 def test_a_200_megapixel_photo_is_read():
     content = saved(Image.new("L", (16320, 12240), 90), "JPEG")
     assert (decode(content, (3, 8, 8)) == 90).all()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_a_colour_profile_is_converted_to_srgb(kind, mode):
+    pixels = random_images(1)[0]
+    image = Image.fromarray(pixels[..., [1, 0, 2]]).convert(mode)
+    got = decode(saved(image, kind, icc_profile=SWAPPED, lossless=True), (3, 8, 8))
+    np.testing.assert_allclose(got.transpose(1, 2, 0), pixels.astype(int), atol=1)
+
+
+@pytest.mark.parametrize(("mode", "grey"), [("L", 51), ("I;16", 51 * 257)])
+def test_a_grey_profile_is_too(mode, grey):
+    picture = Picture.decode(saved(plain(mode, grey), icc_profile=LINEAR_GREY), (1, 8, 8))
+    got = picture.as_floats((1, 8, 8), (0, 5 * grey))
+    np.testing.assert_allclose((got + 1) / 2, 1.055 * 0.2 ** (1 / 2.4) - 0.055, atol=1 / 255)
+
+
+@pytest.mark.parametrize("profile", [SRGB, LINEAR_GREY, b"junk"], ids=["sRGB", "grey", "junk"])
+def test_srgb_and_unusable_profiles_change_nothing(profile):
+    pixels = random_images(1)[0]
+    got = decode(saved(Image.fromarray(pixels), icc_profile=profile), (3, 8, 8))
+    np.testing.assert_array_equal(got.transpose(1, 2, 0), pixels)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_the_upright_size_is_that_of_the_decoded_image(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    content = saved(Image.new("RGB", (12, 8)), kind, exif=exif)
+    assert upright_size(content) == ((12, 8) if orientation > 4 else (8, 12))
+    assert upright_size(content) == Picture.decode(content, (3, 8, 8)).image.size[::-1]

@@ -1,8 +1,10 @@
 """What every kind of training data offers, and arrays on disk that are read a batch at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +15,20 @@ from dvdp.files import atomic_path
 
 Shape = tuple[int, int, int]
 Batch = tuple[Tensor, Tensor | None]
+Bounds = tuple[float, float]  # the values that are black and white
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What decides how data is read, besides the settings."""
+
+    # A resumed run keeps the order of its classes, and its range for each depth of data.
+    classes: tuple[str, ...] = ()
+    ranges: Mapping[str, Bounds] = field(default_factory=dict)
+    # A run begun by release 0.3 or earlier keeps the files, labels and range that it had then.
+    first_rules: bool = False
+    # `value_range` may be meant for another set of images.
+    shared_range: bool = False
 
 
 class Images:
@@ -20,6 +36,9 @@ class Images:
 
     shape: Shape
     fingerprint: str  # tells whether a resumed run has been given the same data
+    ranges: Mapping[str, Bounds]  # for each depth that the data has
+    unbounded = False  # whether values pass both black and white
+    facts: Mapping[str, Any] = {}  # what else a run must remember
     classes: tuple[str, ...] = ()
     labels: np.ndarray | None = None
 

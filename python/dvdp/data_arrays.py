@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,17 @@ import torch
 import torch.nn.functional as F
 
 from dvdp.config import TrainConfig
-from dvdp.data import Images
-from dvdp.data_files import member_start
+from dvdp.data import Bounds, Images, Reading
+from dvdp.data_labels import could_be_labels, label_values, number_labels
+from dvdp.data_listings import member_start
+from dvdp.data_ranges import Extent, Survey, depth_of, scaled
 from dvdp.files import atomic_path
 from dvdp.progress import say
 
 _CHUNK_BYTES = 2**24
+_LARGEST_UNNAMED = 2**26  # values in a matrix that is loaded to see whether it is one-hot
 _IMAGE_KEYS = ("images", "x_train", "train_images", "arr_0")
-_LABEL_KEYS = ("labels", "y_train", "train_labels", "arr_1")
+_LABEL_KEYS = ("labels", "y_train", "train_labels", "label", "y", "targets")
 
 
 @dataclass(frozen=True)
@@ -61,28 +64,64 @@ def _read_header(file: Any, path: Path) -> tuple[tuple[int, ...], bool, np.dtype
         raise ValueError(f"{path} does not hold a NumPy array: {error}") from error
 
 
-def open_npz(path: Path, cache: Path) -> tuple[StoredArray, np.ndarray | None]:
-    """The images of an archive, unpacked into `cache` if compressed, and its labels if any."""
+def npz_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     with zipfile.ZipFile(path) as archive:
-        members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
-        shapes = {key: _read_header(archive.open(m), path)[0] for key, m in members.items()}
-        key = _choose([k for k, shape in shapes.items() if len(shape) >= 3], _IMAGE_KEYS, path)
-        if key is None:
-            raise ValueError(f"{path} has no array of images, only the shapes {shapes}")
-        count, member = shapes[key][0], members[key]
-        one_each = [k for k, shape in shapes.items() if shape in ((count,), (count, 1))]
-        label_key = _choose(one_each, _LABEL_KEYS, path)
-        if label_key is None and "labels" in shapes:
-            raise ValueError(f"{path}: labels must have shape ({count},), got {shapes['labels']}")
-        labels = np.load(archive.open(members[label_key])) if label_key else None
+        names = (name for name in archive.namelist() if name.endswith(".npy"))
+        return {name[:-4]: _read_header(archive.open(name), path)[0] for name in names}
+
+
+def npz_images(path: Path, cache: Path) -> StoredArray:
+    """The images of an archive, unpacked into `cache` if compressed."""
+    shapes = npz_shapes(path)
+    key = _choose([k for k, shape in shapes.items() if len(shape) >= 3], _IMAGE_KEYS, path)
+    if key is None:
+        raise ValueError(f"{path} has no array of images, only the shapes {shapes}")
+    with zipfile.ZipFile(path) as archive:
+        member = archive.getinfo(f"{key}.npy")
         if member.compress_type == zipfile.ZIP_STORED:
             with path.open("rb") as file:
-                return StoredArray.at(path, member_start(file, member.header_offset)), labels
+                return StoredArray.at(path, member_start(file, member.header_offset))
         unpacked = cache / f"images-{member.CRC:08x}-{member.file_size}.npy"
         if not unpacked.exists():
             with atomic_path(unpacked, "rows") as draft, draft.open("wb") as copy:
                 shutil.copyfileobj(archive.open(member), copy)
-        return StoredArray.at(unpacked), labels
+        return StoredArray.at(unpacked)
+
+
+def npz_labels(path: Path, count: int, reading: Reading) -> np.ndarray | None:
+    """The array that is named as labels, or else the one that looks like them."""
+    shapes = npz_shapes(path)
+    one_each = [k for k, shape in shapes.items() if shape in ((count,), (count, 1))]
+    rows = [k for k, shape in shapes.items() if len(shape) in (1, 2) and shape[0] == count]
+    with np.load(path) as arrays:
+        if reading.first_rules:
+            key = _choose(one_each, (*_LABEL_KEYS[:3], "arr_1"), path)
+        elif named := [k for k in _LABEL_KEYS if k in rows]:
+            key = named[0]
+        elif misfits := [k for k in _LABEL_KEYS[:3] if k in shapes]:
+            key = misfits[0]
+            raise ValueError(f"{path}: {key} must have shape ({count},), got {shapes[key]}")
+        else:
+            likely = [k for k in rows if _holds_labels(arrays, k, shapes[k])]
+            if (key := _choose(likely, ("labels", "arr_1"), path)) is None and rows:
+                say(f"no classes: {', '.join(rows)} in {path} would have to be named 'labels'")
+        return label_values(_load(arrays, key), f"{key} in {path}") if key else None
+
+
+def _load(arrays: Mapping[str, np.ndarray], key: str) -> np.ndarray:
+    try:
+        return arrays[key]
+    except ValueError:  # Pickled objects, which are not loaded.
+        return np.array([None])
+
+
+def _holds_labels(arrays: Mapping[str, np.ndarray], key: str, shape: tuple[int, ...]) -> bool:
+    if np.prod(shape[1:]) > 1 and np.prod(shape) > _LARGEST_UNNAMED:
+        return False
+    values = _load(arrays, key)
+    # The second array of `np.savez(images, labels)`, and of `dvdp sample --npz`.
+    by_position = key == "arr_1" and values.ndim == 1 and values.dtype.kind in "iu"
+    return by_position or could_be_labels(values)
 
 
 def _choose(keys: list[str], usual: Sequence[str], path: Path) -> str | None:
@@ -100,38 +139,26 @@ def channels_first(shape: Sequence[int], layout: str | None) -> bool:
     raise ValueError(f"which axis of {tuple(shape)} is the channels? Set layout to nhwc or nchw")
 
 
-def value_range(
-    chunks: Iterable[np.ndarray], dtype: np.dtype, given: Sequence[float] | None
-) -> tuple[float, float]:
-    """The values that stand for black and white. `chunks` are read only if that is in doubt."""
-    if dtype.kind not in "buif":
-        raise TypeError(f"images must be numbers, got {dtype}")
-    if dtype.kind == "u" and dtype.itemsize <= 2 and given is None:
-        return 0, np.iinfo(dtype).max
-    extremes = np.array([(chunk.min(), chunk.max()) for chunk in chunks], np.float64)
-    low, high = extremes.min(), extremes.max()
-    if not np.isfinite(extremes).all():
-        raise ValueError("the images hold NaN or infinite values")
-    if given is not None:
-        return given[0], given[1]
-    for black, white in ((0, 1), (-1, 1), (0, 255)):
-        slack = 1e-3 * white
-        # Values up to 3, say, are more likely standardised than very dark bytes.
-        if black - slack <= low and high <= white + slack and (white == 1 or high > 32):
-            say(f"values run from {low:g} to {high:g}: taking {black} as black, {white} as white")
-            return black, white
-    raise ValueError(
-        f"the images' values run from {low:g} to {high:g}: set value_range to black and white"
-    )
+def image_size(shape: Sequence[int], layout: str | None) -> tuple[int, ...] | None:
+    """The height and width in the `shape` of one image, if it is one."""
+    if len(shape) not in (2, 3) or 0 in shape:
+        return None
+    return tuple(shape[1:] if len(shape) == 3 and channels_first(shape, layout) else shape[:2])
 
 
-def fit_arrays(images: np.ndarray, bounds: tuple[float, float], size: Sequence[int]) -> np.ndarray:
+def as_numpy(array: np.ndarray | torch.Tensor) -> np.ndarray:
+    if not isinstance(array, torch.Tensor):
+        return np.asarray(array)
+    array = array.detach().cpu()
+    return (array.float() if array.dtype == torch.bfloat16 else array).numpy()
+
+
+def fit_arrays(images: np.ndarray, bounds: Bounds, size: Sequence[int]) -> np.ndarray:
     """(N, C, H, W) images at `size`: as they are if bytes of that size, else float32 in [-1, 1]."""
     fits = images.shape[2:] == tuple(size)
     if fits and images.dtype == np.uint8 and bounds == (0, 255):
         return images
-    black, white = bounds
-    images = (images.astype(np.float32) - black) / ((white - black) / 2) - 1
+    images = scaled(images, bounds)
     if fits:
         return images
     scale = min(have / want for have, want in zip(images.shape[2:], size, strict=True))
@@ -144,7 +171,11 @@ def fit_arrays(images: np.ndarray, bounds: tuple[float, float], size: Sequence[i
 
 class ArrayImages(Images):
     def __init__(
-        self, array: np.ndarray | StoredArray, labels: np.ndarray | None, config: TrainConfig
+        self,
+        array: np.ndarray | StoredArray,
+        labels: np.ndarray | None,
+        config: TrainConfig,
+        reading: Reading,
     ) -> None:
         if len(array.shape) not in (3, 4) or 0 in array.shape:
             raise ValueError(
@@ -161,14 +192,20 @@ class ArrayImages(Images):
             self._axes, channels = (0, 3, 1, 2), array.shape[3]
         self.shape = (channels, config.size[0], config.size[1])
         rows = max(1, _CHUNK_BYTES // (int(np.prod(array.shape[1:])) * array.dtype.itemsize))
-        chunks = (array[start : start + rows] for start in range(0, len(self), rows))
-        self._bounds = value_range(chunks, array.dtype, config.value_range)
+        survey, depth = Survey(config.value_range, reading), depth_of(array.dtype)
+        for start in range(0, len(self), rows):
+            survey.add(depth, Extent.of(array[start : start + rows]))
+            if survey.settled(depth):
+                break
+        self.ranges, self.unbounded = survey.ranges(), survey.unbounded()
+        self._bounds = self.ranges[depth]
         digest = hashlib.sha256(repr(array.shape).encode())
         for index in np.unique(np.linspace(0, len(self) - 1, 64, dtype=int)):
             digest.update(array[index].tobytes())
-        if labels is not None and config.conditional is not False:
-            self.classes, self.labels = number_labels(labels.ravel())
-            digest.update(self.labels.tobytes())
+        if labels is not None:
+            self.classes, self.labels = number_labels(labels, reading)
+            if len(self.classes) > 1 or reading.first_rules:
+                digest.update(self.labels.tobytes())
         self.fingerprint = digest.hexdigest()[:16]
 
     def __len__(self) -> int:
@@ -178,13 +215,3 @@ class ArrayImages(Images):
         images = self._array[indices]
         images = images[..., None] if images.ndim == 3 else images
         return fit_arrays(images.transpose(self._axes), self._bounds, self.shape[1:])
-
-
-def number_labels(labels: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
-    """The distinct labels as class names, in order, and each label's place among them."""
-    if labels.dtype.kind == "f":
-        if (labels % 1 != 0).any():
-            raise ValueError("labels must be whole numbers or text; or set conditional to false")
-        labels = labels.astype(np.int64)
-    names, numbers = np.unique(labels, return_inverse=True)
-    return tuple(names.astype(str).tolist()), numbers.astype(np.int64)

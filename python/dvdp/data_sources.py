@@ -10,10 +10,12 @@ import numpy as np
 import torch
 
 from dvdp.config import TrainConfig
-from dvdp.data import Images
-from dvdp.data_arrays import ArrayImages, StoredArray, open_npz
-from dvdp.data_datasets import DatasetImages
-from dvdp.data_files import FileImages, FolderListing, ZipListing
+from dvdp.data import Images, Reading
+from dvdp.data_arrays import ArrayImages, StoredArray, as_numpy, image_size, npz_images, npz_labels
+from dvdp.data_datasets import DatasetImages, item_size
+from dvdp.data_files import FileImages
+from dvdp.data_listings import FolderListing, ZipListing
+from dvdp.image_input import FIRST_SUFFIXES, SUFFIXES
 
 
 def is_path(data: Any) -> bool:
@@ -24,18 +26,29 @@ def is_array(data: Any) -> bool:
     return isinstance(data, np.ndarray | torch.Tensor)
 
 
-def open_images(data: Any, config: TrainConfig, cache: Path) -> Images:
+def own_size(data: Any, layout: str | None) -> tuple[int, ...] | None:
+    """The size of tensors and arrays in memory, which their maker chose. None for other data."""
+    if is_path(data):
+        return None
+    return image_size(data.shape[1:], layout) if is_array(data) else item_size(data, layout)
+
+
+def open_images(
+    data: Any, config: TrainConfig, cache: Path, reading: Reading | None = None
+) -> Images:
     """The images of a path, an array or a Dataset. `cache` is a folder that may be filled."""
     images: Images
+    reading = reading or Reading()
     if is_path(data):
         try:
-            images = _open_path(Path(data).expanduser().absolute(), config, cache.absolute())
+            path = Path(data).expanduser().absolute()
+            images = _open_path(path, config, cache.absolute(), reading)
         except zipfile.BadZipFile as error:
             raise ValueError(f"{data} is damaged: {error}") from error
     elif is_array(data):
-        images = ArrayImages(np.asarray(data), None, config)
+        images = ArrayImages(as_numpy(data), None, config, reading)
     else:
-        images = DatasetImages(data, config)
+        images = DatasetImages(data, config, reading)
     if config.channels not in (None, images.shape[0]):
         raise ValueError(f"channels is {config.channels}, but the data has {images.shape[0]}")
     if config.conditional and not images.classes:
@@ -45,19 +58,21 @@ def open_images(data: Any, config: TrainConfig, cache: Path) -> Images:
     return images
 
 
-def _open_path(path: Path, config: TrainConfig, cache: Path) -> Images:
+def _open_path(path: Path, config: TrainConfig, cache: Path, reading: Reading) -> Images:
     if not path.exists():
         raise FileNotFoundError(f"no such file or folder: {path}")
     suffix = "" if path.is_dir() else path.suffix.lower()
     if suffix == ".npy":
-        return ArrayImages(StoredArray.at(path), None, config)
+        return ArrayImages(StoredArray.at(path), None, config, reading)
     if suffix == ".npz":
-        return ArrayImages(*open_npz(path, cache), config)
+        array = npz_images(path, cache)
+        labels = None if config.conditional is False else npz_labels(path, array.shape[0], reading)
+        return ArrayImages(array, labels, config, reading)
     if suffix != ".zip" and not path.is_dir():
         raise ValueError(f"{path} is not a folder, or a .zip, .npy or .npz file")
-    listing = ZipListing(path) if suffix else FolderListing(path)
-    shape = (config.channels or 3, config.size[0], config.size[1])
-    return FileImages(listing, shape, cache, _cache_bytes(config, cache))
+    suffixes = FIRST_SUFFIXES if reading.first_rules else SUFFIXES
+    listing = (ZipListing if suffix else FolderListing)(path, suffixes)
+    return FileImages(listing, config, reading, cache, _cache_bytes(config, cache))
 
 
 def _cache_bytes(config: TrainConfig, cache: Path) -> float:

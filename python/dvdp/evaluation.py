@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,8 +16,16 @@ from torch import Tensor
 
 from dvdp.config import DEFAULT_FEATURES, TrainConfig
 from dvdp.evaluation_features import Features, exact_convolutions, load_features
-from dvdp.evaluation_inputs import Selection, check_channels, is_run, open_set, sampled_rgb
-from dvdp.evaluation_metrics import FEWEST_IMAGES, compare, frechet_metric
+from dvdp.evaluation_inputs import (
+    Selection,
+    check_channels,
+    is_run,
+    open_set,
+    range_is_shared,
+    sampled_rgb,
+)
+from dvdp.evaluation_metrics import FEWEST_IMAGES, Statistics, compare, frechet_metric
+from dvdp.evaluation_statistics import only_statistics, stored_statistics
 from dvdp.likelihood import Bound, variational_bound
 from dvdp.progress import progress_bar
 from dvdp.ranks import choose_device
@@ -26,26 +35,35 @@ FID_SAMPLES = 50_000
 
 
 class Judge:
-    """Scores sets of samples against one reference."""
+    """Scores sets of samples against one reference: its images, its statistics, or both."""
 
-    def __init__(self, features: Features, reference: Selection) -> None:
-        _check_count("the reference", len(reference))
+    def __init__(
+        self, features: Features, reference: Selection | None, statistics: Statistics | None = None
+    ) -> None:
         frechet_metric()  # A missing library must show before the work, not after it.
-        self.features, self.size = features, list(reference.images.shape[1:])
-        self.reference = features.cached(reference.rgb, len(reference))
+        self.features, self.statistics = features, statistics
+        self.reference, self.whole = torch.empty(0), statistics is not None
+        if reference is not None:
+            _check_count("the reference", len(reference))
+            self.reference = features.cached(reference.rgb, len(reference))
+            self.whole |= len(reference) == len(reference.images)
 
     def score(self, batches: Iterable[Tensor], count: int) -> dict[str, Any]:
-        features = self.features
-        found = features.of(batches, count, "samples")
+        features, batches = self.features, iter(batches)
+        first = next(batches)
+        found = features.of(chain([first], batches), count, "samples").to(features.device)
         name = "FID" if count >= FID_SAMPLES else f"FID-{count}"
-        return compare(found.to(features.device), self.reference.to(features.device)) | {
+        name += "" if self.whole else " (part of the reference)"
+        scores = compare(found, self.reference.to(features.device), self.statistics)
+        return scores | {
             "frechet_name": name if features.canonical else "Fréchet distance (not FID)",
             "features": features.name,
             "weights": features.weights[:16],
             "resize": features.resize,
-            "size": self.size,
+            "size": list(first.shape[2:]),
             "samples": count,
             "reference": len(self.reference),
+            "reference_statistics": self.statistics is not None,
         }
 
     def score_run(
@@ -97,38 +115,46 @@ def evaluate(
     given: dict[str, Any] = {name: v for name, v in reading.items() if v is not None}
     config = TrainConfig(conditional=False, **given)
 
-    run, weights = None, {}
+    if (no_images := only_statistics(reference)) and (bound or reference_count):
+        option = "bound" if bound else "reference_count"
+        raise ValueError(f"{option} needs reference images, and {reference} has only statistics")
+
+    run, weights, shared = None, {}, True
     if is_run(samples):
         if not isinstance(samples, Run) and "ema" in sampling:
             weights = {"ema": sampling.pop("ema")}
         run = samples if isinstance(samples, Run) else load_run(samples, device=device, **weights)
         _try_sampling(run, sampling)
         config = _reading_for(run, config, given, bound)
+        shared = value_range is None and range_is_shared(config.value_range)
     elif bound or sampling:
         raise ValueError(f"{min(sampling, default='bound')} needs a run as the samples, not images")
     place = run.device if run and device is None else choose_device(device)
     network = None if features is None else load_features(features, place)
+    statistics = stored_statistics(reference, network) if network else None
 
     with TemporaryDirectory(prefix="dvdp-eval-") as scratch:
         chosen = None
         if network and not run:
             config = config if size else replace(config, size=(network.side,))
-            images = open_set(samples, config, Path(scratch, "samples"), keep_size=not size)
+            cache = Path(scratch, "samples")
+            images = open_set(samples, config, cache, keep_size=not size, shared=not no_images)
             chosen, config = Selection.of(images, count), replace(config, size=images.shape[1:])
             _check_count("the samples", len(chosen))
             check_channels(images.shape[0])
-        real = open_set(reference, config, Path(scratch, "reference"))
+        cache = Path(scratch, "reference")
+        real = None if no_images else open_set(reference, config, cache, shared=shared)
         scores: dict[str, Any] = {}
-        if run and bound:
+        if run and bound and real:
             images_to_bound = Selection.of(real, bound_count)
             scores = _bound(run, images_to_bound, bound_steps, batch_size, sampling.get("seed", 0))
         if network is None:
             return scores
-        judge = Judge(network, Selection.of(real, reference_count))
+        judge = Judge(network, Selection.of(real, reference_count) if real else None, statistics)
         if chosen is not None:
             return judge.score(chosen.rgb(), len(chosen))
         assert run
-        count = count or min(len(judge.reference), FID_SAMPLES)
+        count = count or (FID_SAMPLES if statistics else min(len(judge.reference), FID_SAMPLES))
         scores = judge.score_run(run, count, batch_size, **sampling) | scores
         scores["sampling"] |= weights
         return scores
@@ -202,14 +228,21 @@ def describe(scores: dict[str, Any]) -> str:
     """The result of `evaluate`, for people."""
     rows = []
     if "frechet" in scores:
+        rows.append((scores["frechet_name"], f"{scores['frechet']:.2f}"))
+        counts = f"{scores['samples']:,} samples"
+        if scores["reference"]:
+            counts += f", {scores['reference']:,} reference images"
+            rows += [
+                ("KID", f"{scores['kid']:.4g} ± {scores['kid_error']:.2g} (standard error)"),
+                ("precision", f"{scores['precision']:.3f}"),
+                ("recall", f"{scores['recall']:.3f}"),
+            ]
+        if scores["reference_statistics"]:
+            counts += "; the distance is to the reference's stored statistics"
         rows += [
-            (scores["frechet_name"], f"{scores['frechet']:.2f}"),
-            ("KID", f"{scores['kid']:.4g} ± {scores['kid_error']:.2g} (standard error)"),
-            ("precision", f"{scores['precision']:.3f}"),
-            ("recall", f"{scores['recall']:.3f}"),
             ("features", scores["features"]),
             ("resize", "from {}×{}, ".format(*scores["size"]) + scores["resize"]),
-            ("counts", f"{scores['samples']:,} samples, {scores['reference']:,} reference images"),
+            ("counts", counts),
         ]
     if "sampling" in scores:
         rows.append(("sampling", ", ".join(f"{k} {v}" for k, v in scores["sampling"].items())))

@@ -52,6 +52,10 @@ class Features:
     def canonical(self) -> bool:
         return self.weights == CANONICAL_SHA256
 
+    def width(self) -> int:
+        """How many features an image has."""
+        return self.of([torch.zeros(1, 3, 8, 8, dtype=torch.uint8)], 1, "features").shape[1]
+
     @torch.no_grad()
     def of(self, batches: Iterable[Tensor], count: int, title: str) -> Tensor:
         """The features, on the CPU, of the `count` images in `batches`."""

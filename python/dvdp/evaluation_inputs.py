@@ -2,7 +2,7 @@
 
 import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,10 @@ from torch import Tensor
 
 from dvdp.checkpoints import list_checkpoints
 from dvdp.config import TrainConfig
-from dvdp.data import Images
-from dvdp.data_arrays import StoredArray, channels_first, open_npz
-from dvdp.data_datasets import own_size
-from dvdp.data_files import FolderListing, ZipListing
-from dvdp.data_sources import is_array, is_path, open_images
+from dvdp.data import Images, Reading
+from dvdp.data_arrays import StoredArray, as_numpy, image_size, npz_images
+from dvdp.data_listings import FolderListing, ZipListing
+from dvdp.data_sources import is_array, is_path, open_images, own_size
 from dvdp.image_input import MODES, upright_size
 from dvdp.image_output import to_bytes
 from dvdp.run_folder import LOCK_NAME, RunFolder
@@ -36,31 +35,38 @@ def is_run(data: Any) -> bool:
     return (folder.path / LOCK_NAME).exists() or bool(list_checkpoints(folder.checkpoints))
 
 
-def open_set(data: Any, config: TrainConfig, cache: Path, *, keep_size: bool = False) -> Images:
-    """As `open_images`. With `keep_size`, `config.size` is only for images that share none."""
+def range_is_shared(bounds: Sequence[float] | None) -> bool:
+    """Whether a run's range may be of other data than its reference: all but a window on bytes."""
+    return not (bounds and bounds[0] >= 0 and 128 <= bounds[1] <= 255)
+
+
+def open_set(
+    data: Any, config: TrainConfig, cache: Path, *, keep_size: bool = False, shared: bool = False
+) -> Images:
+    """As `open_images`. With `keep_size`, `config.size` is only for images that share none.
+
+    `shared` says that `config.value_range` may be meant for another set.
+    """
     if is_run(data):
         raise ValueError(f"{data} is not a folder of images, or a .zip, .npy or .npz file")
-    if isinstance(data, Tensor):
-        data = data.detach().to("cpu", torch.float32 if data.is_floating_point() else None)
     try:
         array = _array_in(data, cache)
         size = _shared_size(data, array, config.layout) if keep_size else None
     except zipfile.BadZipFile as error:
         raise ValueError(f"{data} is damaged: {error}") from error
     if array is not None:
-        # One config serves two sets, and its range is meant for the one that is not bytes.
-        bounds = None if array.dtype == np.uint8 else config.value_range
-        config = replace(config, channels=None, value_range=bounds)
-    return open_images(data, replace(config, size=size or config.size), cache)
+        config = replace(config, channels=None)
+    config = replace(config, size=size or config.size)
+    return open_images(data, config, cache, Reading(shared_range=shared))
 
 
 def _array_in(data: Any, cache: Path) -> np.ndarray | StoredArray | None:
     if not is_path(data):
-        return np.asarray(data) if is_array(data) else None
+        return as_numpy(data) if is_array(data) else None
     path = Path(data).expanduser()
     suffix = path.suffix.lower() if path.is_file() else ""
     if suffix == ".npz":
-        return open_npz(path, cache)[0]
+        return npz_images(path, cache)
     return StoredArray.at(path) if suffix == ".npy" else None
 
 
@@ -68,10 +74,7 @@ def _shared_size(
     data: Any, array: np.ndarray | StoredArray | None, layout: str | None
 ) -> tuple[int, ...] | None:
     if array is not None:
-        shape = array.shape[1:]
-        if len(shape) not in (2, 3) or 0 in shape:
-            return None  # `open_images` says what is wrong.
-        return shape[1:] if len(shape) == 3 and channels_first(shape, layout) else shape[:2]
+        return image_size(array.shape[1:], layout)
     if not is_path(data):
         return own_size(data, layout)
     path = Path(data).expanduser()

@@ -1,6 +1,7 @@
 """Distances between two sets of feature vectors, in float64 and a tile of pairs at a time."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,30 +13,42 @@ FEWEST_IMAGES = NEIGHBOURS + 1
 _TILE = {"cpu": 512, "cuda": 4096}
 
 
-def compare(samples: Tensor, reference: Tensor) -> dict[str, float]:
-    """Every score of two (N, D) sets on one device."""
-    kid, kid_error = kernel_distance(samples, reference)
-    precision, recall = precision_recall(samples, reference)
-    return {
-        "frechet": frechet_distance(samples, reference),
-        "kid": kid,
-        "kid_error": kid_error,
-        "precision": precision,
-        "recall": recall,
-    }
+class Statistics(NamedTuple):
+    """The Gaussian that was fitted to a set's features."""
+
+    mean: Tensor
+    covariance: Tensor
+
+
+def compare(
+    samples: Tensor, reference: Tensor, statistics: Statistics | None = None
+) -> dict[str, float | None]:
+    """Every score of two (N, D) sets on one device. An empty reference leaves only `frechet`."""
+    scores: dict[str, float | None] = dict.fromkeys(("kid", "kid_error", "precision", "recall"))
+    if len(reference):
+        values = *kernel_distance(samples, reference), *precision_recall(samples, reference)
+        scores = dict(zip(scores, values, strict=True))
+    return {"frechet": frechet_distance(samples, statistics or reference), **scores}
 
 
 def frechet_metric() -> type:
     return import_extra("torchmetrics.image.fid", "eval").FrechetInceptionDistance  # type: ignore[no-any-return]
 
 
-def frechet_distance(x: Tensor, y: Tensor) -> float:
+def frechet_distance(x: Tensor, y: Tensor | Statistics) -> float:
     """The squared Wasserstein distance between Gaussians fitted to the sets."""
     # Without sync_on_compute=False it would wait for ranks that take no part.
     metric = frechet_metric()(nn.Identity(), input_img_size=x.shape[1:], sync_on_compute=False)
     for features, real in ((x, False), (y, True)):
-        for rows in features.split(4096):
-            metric.update(rows.cpu().double(), real)
+        if isinstance(features, Statistics):
+            # The metric keeps sums. These are those of two images with that mean and covariance.
+            mean, covariance = features
+            metric.real_features_num_samples += 2
+            metric.real_features_sum += 2 * mean
+            metric.real_features_cov_sum += covariance + 2 * mean.outer(mean)
+        else:
+            for rows in features.split(4096):
+                metric.update(rows.cpu().double(), real)
     # With fewer images than features, the roots of rounding errors can take it just below 0.
     return max(0.0, float(metric.compute()))
 
