@@ -77,6 +77,7 @@ def time_stages(
     if config.activation_checkpointing:
         checkpoint_activations(model)
     step = TrainStep(model.to(device), process, config.part(StepConfig, precision=precision))
+    plain = Process(())
     images = torch.rand(batch, *shape, device=device) * 2 - 1
 
     def clock() -> float:
@@ -98,11 +99,12 @@ def time_stages(
 
         with torch.autocast(device.type, dtype, dtype != torch.float32):
             small = process.stage_shape(images.shape, stage)
-            Process(()).sample(model, small, steps=_SAMPLER_STEPS, seed=0, callback=mark)
+            plain.sample(model, small, steps=_SAMPLER_STEPS, seed=0, callback=mark)
         return (marks[1] - marks[0]) / (_SAMPLER_STEPS - 1)
 
     with torch.cuda.device(device if on_gpu else -1):
         training = _medians([partial(train, stage) for stage in range(stages)], device)
+        plain.adopt(model)  # Only the time counts, not what the samples show.
         # The sampler keeps the graphs of one starting shape, so its stages cannot take turns.
         sampling = [_medians([partial(sample, stage)], device)[0] for stage in range(stages)]
     place = (
