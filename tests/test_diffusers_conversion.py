@@ -40,6 +40,7 @@ def test_an_exported_run_samples_as_the_run_does(kind, tmp_path):
         lambda_min=0.05,
         sampler="dpm++sde",
         clip_sample=kind != "latent",
+        sample_size=8,
     )
     scheduler.set_timesteps(4)
     start = torch.randn(2, run.shape[0], 4, 4, generator=generator)

@@ -1,3 +1,4 @@
+import inspect
 import json
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 pytest.importorskip("diffusers")
 
+import diffusers
 from diffusers import (
     DDIMPipeline,
     DDIMScheduler,
@@ -26,6 +28,8 @@ def noise(count=4, side=SIDE, seed=1):
 
 def planned(scheduler, steps):
     scheduler.set_timesteps(steps)
+    if isinstance(scheduler, DVDPScheduler):
+        scheduler.start_shape((1, 1, SIDE, SIDE))
     return scheduler
 
 
@@ -259,3 +263,89 @@ def test_pretrained_cifar10_gives_diffusers_images(kind, sampler, options):
         expected = denoise(planned(theirs, 10), pipeline.unet, start, generator, **options)
     assert expected.std() > 0.1
     assert_close(found, expected / 2 + 0.5, rtol=0, atol=0.1 / 255)
+
+
+@pytest.mark.parametrize("sampler", ["ddpm", "dpm++"])
+def test_a_loop_cannot_end_at_a_size_that_nobody_chose(sampler):
+    scheduler, options = DVDPScheduler(sampler=sampler), {"num_inference_steps": 3}
+    with pytest.raises(ValueError, match=r"\(16, 16\) would grow to \(64, 64\)"):
+        DDPMPipeline(tiny_unet(16), scheduler)(**options)
+    scheduler.add_noise(*torch.zeros(2, 1, 3, 16, 16), 5)
+    assert DDPMPipeline(tiny_unet(4), scheduler)(**options).images[0].size == (16, 16)
+    with pytest.raises(ValueError, match="would grow"):
+        DDPMPipeline(tiny_unet(16), scheduler)(**options)
+
+
+def test_clipping_follows_the_training_data_unless_it_is_set(tmp_path):
+    unset, chosen = DVDPScheduler(), DVDPScheduler(clip_sample=True)
+    assert unset.config.clip_sample is True
+    for scheduler in (unset, chosen):
+        scheduler.add_noise(noise(), noise(), 5)
+    peaks = [denoise(planned(s, 5), wavy_model, noise(4, 2)).abs().max() for s in (unset, chosen)]
+    assert peaks[0] > peaks[1] == 1
+    unset.save_pretrained(tmp_path)
+    assert DVDPScheduler.from_pretrained(tmp_path).config.clip_sample is False
+
+
+@pytest.mark.parametrize(
+    "name", ["FlowMatchEulerDiscrete", "EDMEuler", "ScoreSdeVe", "IPNDM", "CMStochasticIterative"]
+)
+def test_another_kind_of_noise_schedule_is_refused(name, tmp_path):
+    theirs = getattr(diffusers, f"{name}Scheduler")()
+    with pytest.raises(ValueError, match="no beta_schedule"):
+        DVDPScheduler.from_config(theirs.config, sampler="ddim")
+    theirs.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no beta_schedule"):
+        DVDPScheduler.from_pretrained(tmp_path)
+
+
+OTHER_VALUES = {
+    "beta_schedule": "squaredcos_cap_v2",
+    "trained_betas": torch.linspace(1e-4, 0.01, 1000).numpy(),
+    "prediction_type": "v_prediction",
+    "timestep_spacing": "trailing",
+    "variance_type": "fixed_large",
+    "steps_offset": 1,
+    "algorithm_type": "sde-dpmsolver++",
+    "solver_type": "heun",
+    "final_sigmas_type": "sigma_min",
+    "lambda_min_clipped": -2.0,
+}
+
+
+@pytest.mark.parametrize("kind", [DDPMScheduler, DDIMScheduler, DPMSolverMultistepScheduler])
+def test_each_field_of_a_config_is_honoured_or_refused(kind):
+    sampler = {"sampler": "ddim"} if kind is DDIMScheduler else {}
+    options = {"use_clipped_model_output": True} if kind is DDIMScheduler else {}
+    honoured = set()
+    for name, parameter in inspect.signature(kind).parameters.items():
+        value = parameter.default
+        if name in OTHER_VALUES or isinstance(value, str):
+            value = OTHER_VALUES.get(name, value)
+        else:
+            value = (not value) if isinstance(value, bool) else type(value)(value / 2)
+        theirs = kind(**{name: value})
+        try:
+            ours = DVDPScheduler.from_config(theirs.config, **sampler)
+        except ValueError:
+            continue
+        model = exact_denoiser(ours.process, 4 * image_covariance())
+        expected = denoise(planned(theirs, 10), model, noise(), seeded(), **options)
+        found = denoise(planned(ours, 10), model, noise(), seeded())
+        assert_close(found, expected, rtol=0, atol=1e-4, msg=lambda text, n=name: f"{n}: {text}")
+        honoured.add(name)
+    assert {"prediction_type", "timestep_spacing", "steps_offset"} <= honoured
+
+
+def test_an_unknown_field_is_refused_and_a_known_one_can_be_overridden():
+    with pytest.raises(ValueError, match="snr_shift_scale"):
+        DVDPScheduler.from_config({**DDPMScheduler().config, "snr_shift_scale": 3.0})
+    with pytest.raises(ValueError, match="turning_point="):
+        DVDPScheduler.from_config(DDPMScheduler().config, turning_point=(500,))
+    config = diffusers.UniPCMultistepScheduler(use_karras_sigmas=True).config
+    with pytest.raises(ValueError, match="use_karras_sigmas"):
+        DVDPScheduler.from_config(config, sampler="ddim")
+    with pytest.raises(ValueError, match="sampler="):
+        DVDPScheduler.from_config(config, use_karras_sigmas=False)
+    ours = DVDPScheduler.from_config(config, sampler="ddim", use_karras_sigmas=False)
+    assert (ours.config.sampler, ours.config.clip_sample) == ("ddim", False)

@@ -20,6 +20,10 @@ from small_runs import (
 
 diffusers = pytest.importorskip("diffusers")
 
+from tiny_diffusers import STATISTICS, seeded, tiny_vae  # noqa: E402
+
+CPU = torch.device("cpu")
+
 
 @pytest.fixture
 def vae(tmp_path):
@@ -75,3 +79,67 @@ def test_a_latent_run_encodes_once_and_needs_nothing_but_itself(vae, tmp_path, c
 def test_sizes_are_refused_in_pixels(vae, tmp_path):
     with pytest.raises(ValueError, match="8 or 16"):
         train_small(random_images(1), tmp_path / "run", vae=tmp_path / "source", size=12)
+
+
+def test_the_vaes_statistics_standardise_the_latents(tmp_path):
+    (model := tiny_vae(**STATISTICS).requires_grad_(False)).save_pretrained(tmp_path / "vae")
+    mean, std = (torch.tensor(STATISTICS[f"latents_{x}"]).view(4, 1, 1) for x in ("mean", "std"))
+    train_small(random_images(2), tmp_path / "run", vae=tmp_path / "vae", size=16, steps=1)
+    images = torch.linspace(-1, 1, 384).view(2, 3, 8, 8)
+    posterior = model.encode(images).latent_dist
+    expected = torch.stack([posterior.mean - mean, posterior.std], 1) * 0.5 / std
+    for vae in (
+        Autoencoder(tmp_path / "vae", CPU),
+        dvdp.load_run(tmp_path / "run", device=CPU).vae,
+    ):
+        torch.testing.assert_close(vae.encode(images), expected)
+        decoded = model.decode(posterior.mean).sample.clamp(-1, 1)
+        torch.testing.assert_close(vae.decode(expected[:, 0]), decoded, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"latents_std": None},
+        {"shift_factor": 0.1},
+        {"latents_std": [1, 1, 0, 1]},
+        {"latents_mean": [0]},
+    ],
+)
+def test_ambiguous_statistics_are_refused(change, tmp_path):
+    tiny_vae(**STATISTICS | change).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="latents_mean and latents_std"):
+        Autoencoder(tmp_path, CPU)
+
+
+def test_a_run_stored_without_the_statistics_keeps_its_scaling(tmp_path):
+    from dvdp.diffusers import DVDPPipeline, export
+
+    tiny_vae(shift_factor=None).save_pretrained(tmp_path / "vae")
+    data, plain, old = random_images(2), tmp_path / "plain", tmp_path / "old"
+    train_small(data, plain, vae=tmp_path / "vae", size=16, steps=1)
+    shutil.copytree(plain, old, ignore=shutil.ignore_patterns("cache"))
+    tiny_vae(**STATISTICS).save_pretrained(old / "vae")  # as 0.3.0 copied it
+    runs = [dvdp.train(data, folder, steps=2, resume=True) for folder in (plain, old)]
+    assert_same_state(plain, old)
+
+    (old / "run.json").unlink()
+    (old / "checkpoints").rename(old / "shared")
+    shared = dvdp.load_run(max((old / "shared").iterdir()), device=CPU)
+    assert torch.equal(shared.sample(1), runs[0].sample(1))
+    images = []
+    for number, run in enumerate(runs):
+        export(run, tmp_path / str(number))
+        pipeline = DVDPPipeline.from_pretrained(tmp_path / str(number))
+        images.append(pipeline(generator=seeded(), output_type="pt").images)
+    assert torch.equal(*images)
+
+
+def test_a_vae_that_overflows_is_kept_out_of_float16_autocast(tmp_path):
+    model = tiny_vae()
+    model.decoder.conv_in.weight.data.mul_(1e6)
+    model.save_pretrained(tmp_path)
+    vae, latents = Autoencoder(tmp_path, CPU), torch.ones(1, 4, 4, 4)
+    with torch.autocast("cpu", torch.float16):
+        found = vae.decode(latents)
+    assert torch.equal(found, vae.decode(latents))

@@ -3,6 +3,8 @@
 import torch
 from diffusers import AutoencoderKL, UNet2DModel
 
+STATISTICS = {"shift_factor": None, "latents_mean": [1, -2, 0.5, 0], "latents_std": [2, 4, 0.5, 1]}
+
 
 def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
@@ -23,15 +25,14 @@ def tiny_unet(sample_size=16, channels=3, **options):
     ).eval()
 
 
-def tiny_vae():
+def tiny_vae(**options):
     torch.manual_seed(0)
     return AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 2,
         up_block_types=("UpDecoderBlock2D",) * 2,
         block_out_channels=(8, 8),
         norm_num_groups=2,
-        scaling_factor=0.5,
-        shift_factor=0.3,
+        **{"scaling_factor": 0.5, "shift_factor": 0.3} | options,
     ).eval()
 
 

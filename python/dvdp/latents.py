@@ -1,5 +1,7 @@
 """Training and sampling in the latent space of a diffusers `AutoencoderKL`."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -7,27 +9,73 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dvdp.checkpoints import list_checkpoints
 from dvdp.data import Batch, Images, read_rows, write_rows
+from dvdp.diffusers_configs import LatentScaling
 from dvdp.files import atomic_path
 from dvdp.pretrained import find_config, load_pretrained, reduction_of_config
 from dvdp.progress import progress_bar
+from dvdp.run_folder import RunFolder
 
 # The VAE works at full resolution, so it takes a batch in pieces of about this many pixels.
 _PIXELS_AT_ONCE = {"cpu": 2**17, "cuda": 2**21}
+_MARK = "_dvdp_scaling"
 
 
 def vae_reduction(source: str | None) -> int:
     return reduction_of_config(find_config("AutoencoderKL", source, "vae")[0]) if source else 1
 
 
-class Autoencoder:
-    """A VAE, with its latents shifted and scaled as its own config says."""
+def mark_scaling(vae: Any) -> None:
+    """Records in a VAE's config, before it is stored, that all of that config applies."""
+    vae.register_to_config(**{_MARK: True})
 
-    def __init__(self, source: str | Path, device: torch.device) -> None:
+
+def restore_scaling(vae: Any) -> None:
+    """A network that we stored with an unmarked VAE learnt latents without these statistics."""
+    if not vae.config.get(_MARK) and {"latents_mean", "latents_std"} & vae.config.keys():
+        vae.register_to_config(latents_mean=None, latents_std=None)
+
+
+@contextmanager
+def _safe_precision(vae: Any, device: torch.device) -> Iterator[None]:
+    """`force_upcast` marks a VAE that overflows in float16."""
+    with ExitStack() as stack:
+        if vae.config.get("force_upcast"):
+            if vae.dtype == torch.float16:
+                stack.callback(vae.half)
+                vae.float()
+            if torch.get_autocast_dtype(device.type) == torch.float16:
+                stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
+
+
+def decode(vae: Any, latents: Tensor) -> Tensor:
+    """The images of latents as the process sees them."""
+    scaling = LatentScaling.of(vae.config, latents.device)
+    with _safe_precision(vae, latents.device):
+        return vae.decode((latents / scaling.scale + scaling.shift).to(vae.dtype)).sample  # type: ignore[no-any-return]
+
+
+def _is_in_a_run(source: Path) -> bool:
+    run = RunFolder(source.absolute().parent)
+    is_run = run.description.exists() or bool(list_checkpoints(run.checkpoints))
+    return is_run and source.name == run.vae.name
+
+
+class Autoencoder:
+    """A VAE, with its latents shifted and scaled as its own config says.
+
+    `stored` says that `source` is the copy in a run, where its folder would not show it.
+    """
+
+    def __init__(self, source: str | Path, device: torch.device, *, stored: bool = False) -> None:
         self.model: Any = load_pretrained("AutoencoderKL", str(source), "vae").to(device).eval()
         self.device, self.reduction = device, reduction_of_config(self.model.config)
-        self.scale = self.model.config.scaling_factor
-        self.shift = self.model.config.shift_factor or 0.0
+        if stored or _is_in_a_run(Path(source)):
+            restore_scaling(self.model)
+        mark_scaling(self.model)
+        self.scaling = LatentScaling.of(self.model.config, device)
 
     def images_at_once(self, height: int, width: int) -> int:
         return max(1, _PIXELS_AT_ONCE[self.device.type] // (height * width))
@@ -37,14 +85,16 @@ class Autoencoder:
         """The mean and the deviation of each image's latent, as (N, 2, C, H, W)."""
         images = images.to(self.device)
         images = images / 127.5 - 1 if images.dtype == torch.uint8 else images
-        posterior = self.model.encode(images).latent_dist
-        return torch.stack([posterior.mean - self.shift, posterior.std], 1) * self.scale
+        with _safe_precision(self.model, self.device):
+            posterior = self.model.encode(images).latent_dist
+        mean = posterior.mean - self.scaling.shift
+        return torch.stack([mean, posterior.std], 1) * self.scaling.scale
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         count = self.images_at_once(*(side * self.reduction for side in latents.shape[2:]))
-        pieces = (latents.float() / self.scale + self.shift).split(count)
-        return torch.cat([self.model.decode(piece).sample for piece in pieces]).clamp(-1, 1)
+        pieces = latents.float().split(count)
+        return torch.cat([decode(self.model, piece) for piece in pieces]).clamp(-1, 1)
 
 
 class Latents(Images):

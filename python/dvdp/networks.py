@@ -1,24 +1,27 @@
 """The networks that a run can hold, and the plain description from which each is rebuilt."""
 
+import json
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dvdp.config import TrainConfig
 from dvdp.denoiser import reduction_of
+from dvdp.diffusers_configs import training_settings
+from dvdp.network_changes import first_change, first_hook
 from dvdp.pretrained import diffusers_class, find_config, load_pretrained, reduction_of_config
 from dvdp.progress import say
+from dvdp.schedule import TIMESTEPS
 from dvdp.unet import UNet, UNetConfig
 from dvdp.wrappers import Wrapper
 
-_DDPM_SCHEDULE = {
-    "beta_schedule": "linear",
-    "beta_start": 1e-4,
-    "beta_end": 0.02,
-    "num_train_timesteps": 1000,
-}
+PASS_MODEL = "pass one as model= to dvdp.load_run or dvdp.train"
+# Settings of a network that sampling does not read.
+_TRAINING_ONLY = ("dropout", "sample_size")
 
 
 class DiffusersUNet(nn.Module, Wrapper):
@@ -38,24 +41,59 @@ class DiffusersUNet(nn.Module, Wrapper):
 
 
 def describe_network(model: nn.Module) -> dict[str, Any]:
+    """A config if it builds this very network again; else the kind is "custom"."""
+    network = model.unet if isinstance(model, DiffusersUNet) else model
+    custom = {"kind": "custom", "name": type(network).__qualname__}
+    description: dict[str, Any]
     if type(model) is UNet:
-        return {"kind": "unet", "config": asdict(model.config)}
-    if isinstance(model, DiffusersUNet):
+        description = {"kind": "unet", "config": asdict(model.config)}
+    elif type(model) is DiffusersUNet:
         config = {key: v for key, v in model.unet.config.items() if not key.startswith("_")}
-        return {"kind": "diffusers", "config": config}
-    return {"kind": "custom", "name": type(model).__qualname__}
+        description = {"kind": "diffusers", "config": config}
+    else:
+        return custom
+    with torch.random.fork_rng(devices=[]):
+        stock = rebuild_network(description)
+    if change := first_change(model, stock):
+        return custom | {"change": change}
+    if hook := first_hook(model):
+        return custom | {"hook": hook}
+    frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
+    return description | ({"frozen": sorted(frozen)} if frozen else {})
+
+
+def own_network(description: dict[str, Any]) -> str:
+    """Names a network that cannot be rebuilt, for a message."""
+    change = description.get("change") or description.get("hook")
+    return f"a network of your own, {description['name']}" + (f" with {change}" if change else "")
 
 
 def rebuild_network(description: dict[str, Any]) -> nn.Module:
     """An untrained network of the described shape."""
+    model: nn.Module
     if description["kind"] == "unet":
-        return UNet(UNetConfig(**description["config"]))
-    if description["kind"] == "diffusers":
-        return DiffusersUNet(diffusers_class("UNet2DModel").from_config(description["config"]))
-    raise ValueError(
-        f"this run has a network of your own, {description['name']}: "
-        "pass one as model= to dvdp.load_run or dvdp.train"
-    )
+        model = UNet(UNetConfig(**description["config"]))
+    elif description["kind"] == "diffusers":
+        model = DiffusersUNet(diffusers_class("UNet2DModel").from_config(description["config"]))
+    else:
+        raise ValueError(f"this run has {own_network(description)}: {PASS_MODEL}")
+    for name in description.get("frozen", ()):
+        model.get_parameter(name).requires_grad_(False)
+    return model
+
+
+def check_same_network(stored: dict[str, Any], given: dict[str, Any]) -> None:
+    """Refuses a stock network that is known to differ from the one that a run trained."""
+    if given["kind"] == "custom":
+        return
+    if "change" in stored:
+        raise ValueError(f"this run has {own_network(stored)}, which the given model lacks")
+    trained, found = (json.loads(json.dumps(d.get("config", {}))) for d in (stored, given))
+    for name in sorted(trained.keys() & found.keys() - {*_TRAINING_ONLY}):
+        if trained[name] != found[name]:
+            raise ValueError(
+                f"the model does not fit this run: its {name} is {found[name]}, not {trained[name]}"
+            )
 
 
 def adopt_network(model: nn.Module) -> nn.Module:
@@ -80,7 +118,9 @@ def new_network(config: TrainConfig, channels: int, classes: int) -> nn.Module:
     if config.pretrained is None:
         return UNet(config.part(UNetConfig, channels=channels, classes=classes))
     unet = load_pretrained("UNet2DModel", config.pretrained, "unet")
-    if unet.class_embedding is not None or unet.config.time_embedding_type == "fourier":
+    times = unet.config.time_embedding_type
+    too_few = times == "learned" and unet.config.num_train_timesteps < TIMESTEPS
+    if unet.class_embedding is not None or times == "fourier" or too_few:
         raise ValueError(f"{config.pretrained} must be an unconditional model with DDPM timesteps")
     if classes:
         # Zeros leave the pretrained function as it is.
@@ -116,10 +156,16 @@ def checkpoint_activations(model: nn.Module) -> None:
 def pretrained_settings(source: str) -> dict[str, Any]:
     """The side that a pretrained UNet was trained at, and what it predicts."""
     size = find_config("UNet2DModel", source, "unet")[0].get("sample_size")
+    pipeline = Path(source).absolute().parent
+    in_pipeline = Path(source).is_dir() and (pipeline / "model_index.json").is_file()
     scheduler: dict[str, Any] = {}
     with suppress(OSError):
-        scheduler = find_config("DDPMScheduler", source, "scheduler")[0]
-    if any(scheduler.get(key, value) != value for key, value in _DDPM_SCHEDULE.items()):
+        place = str(pipeline) if in_pipeline else source
+        scheduler = find_config("DDPMScheduler", place, "scheduler")[0]
+    try:
+        prediction, same_betas = training_settings(scheduler)
+    except ValueError as error:
+        raise ValueError(f"cannot fine-tune {source}: {error}") from error
+    if not same_betas:
         say(f"{source} was trained with another noise schedule, and will need longer to adapt")
-    prediction = "v" if scheduler.get("prediction_type") == "v_prediction" else "eps"
     return {"size": size, "prediction": prediction}

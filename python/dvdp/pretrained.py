@@ -1,5 +1,6 @@
 """Finds diffusers models in a folder or on the Hugging Face hub."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ def find_config(kind: str, source: str, subfolder: str) -> tuple[dict[str, Any],
         try:
             config = diffusers_class(kind).load_config(source, subfolder=place)
         except (OSError, ValueError) as error:
+            if isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError):
+                raise ValueError(str(error)) from error
             problem = str(error) if place is None and not Path(source).is_dir() else problem
             continue
         if config.get("_class_name", kind) == kind or kind.endswith("Scheduler"):

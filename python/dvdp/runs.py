@@ -10,18 +10,26 @@ import torch
 from torch import Tensor, nn
 
 from dvdp.checkpoints import Checkpoint, Description, latest_checkpoint
-from dvdp.config import TrainConfig
+from dvdp.class_names import ClassNames, Label, listed
+from dvdp.config import MOST_AT_ONCE, MOST_IMAGES, TrainConfig
 from dvdp.denoiser import Guided
 from dvdp.latents import Autoencoder
-from dvdp.networks import adopt_network, rebuild_network
+from dvdp.networks import (
+    PASS_MODEL,
+    adopt_network,
+    check_same_network,
+    describe_network,
+    rebuild_network,
+)
 from dvdp.process import Process
 from dvdp.provenance import record_finished
 from dvdp.ranks import choose_device
 from dvdp.run_folder import RunFolder
+from dvdp.sample_limits import NOISE_STREAMS, check_count, check_room
 from dvdp.sampling import SamplingState
 from dvdp.train_step import PRECISIONS
 
-Label = int | str
+Labels = Label | Sequence[Label] | Tensor | None
 
 
 def choose_precision(name: str | None, device: torch.device) -> str:
@@ -66,29 +74,21 @@ class Run:
         pixels = 2**21 if self.device.type == "cuda" else 2**16
         return max(1, min(256, pixels // math.prod(self.shape[1:])))
 
-    def class_number(self, label: Label) -> int:
-        """The number of a class, given by its name or by that number."""
+    def labels_of(self, labels: Labels, first: int, count: int) -> Tensor | None:
+        """The classes of images `first` and on: their names if all are integers, else places."""
+        places = self._turns(labels)
+        if places is None:
+            return None
+        numbers = torch.tensor(ClassNames(self.classes).numbers())
+        return numbers[places[torch.arange(first, first + count) % len(places)]]
+
+    def _turns(self, labels: Labels) -> Tensor | None:
+        """The places of the classes that take turns: those in `labels`, or else all."""
+        if labels is None:
+            return torch.arange(len(self.classes)) if self.classes else None
         if not self.classes:
             raise ValueError("this run has no classes: it was not trained as a conditional model")
-        if isinstance(label, str) and label in self.classes:
-            return self.classes.index(label)
-        if str(label).isdecimal() and int(label) < len(self.classes):
-            return int(label)
-        names = ", ".join(self.classes[:20]) + (", ..." if len(self.classes) > 20 else "")
-        raise ValueError(f"unknown class {label!r}; the run has {names}")
-
-    def labels_of(
-        self, labels: Label | Sequence[Label] | Tensor | None, first: int, count: int
-    ) -> Tensor | None:
-        """The classes of images `first` and on. Those in `labels`, or else all, take turns."""
-        if labels is None:
-            return torch.arange(first, first + count) % len(self.classes) if self.classes else None
-        chosen: Any = labels.tolist() if hasattr(labels, "tolist") else labels
-        chosen = [chosen] if isinstance(chosen, Label) else chosen
-        if not len(chosen):
-            raise ValueError("labels is empty")
-        turns = range(first, first + count)
-        return torch.tensor([self.class_number(chosen[i % len(chosen)]) for i in turns])
+        return torch.tensor([*map(ClassNames(self.classes).place_of, listed(labels))])
 
     def sample(
         self,
@@ -96,7 +96,7 @@ class Run:
         *,
         seed: int = 0,
         first: int = 0,
-        labels: Label | Sequence[Label] | Tensor | None = None,
+        labels: Labels = None,
         guidance: float = 1.0,
         batch_size: int | None = None,
         precision: str | None = None,
@@ -108,22 +108,21 @@ class Run:
         `options` go to `Process.sample`: `sampler` and `steps` default to the run's own.
         """
         batch_size = self.batch_size if batch_size is None else batch_size
-        for name, value, least in (
-            ("count", count, 1),
-            ("batch_size", batch_size, 1),
-            ("first", first, 0),
-        ):
-            if value < least:
-                raise ValueError(f"{name} must be at least {least}, got {value}")
+        check_count("count", count, 1, MOST_IMAGES)
+        check_count("batch_size", batch_size, 1, MOST_AT_ONCE)
+        check_count("first", first, 0, NOISE_STREAMS - count)
+        channels = self.vae.model.config.out_channels if self.vae else self.shape[0]
+        check_room((count, channels, *self.config.size), self.device)
         model, dtype = self._guided(guidance), PRECISIONS[choose_precision(precision, self.device)]
         sampler = options.setdefault("sampler", self.config.sampler)
         if sampler == self.config.sampler:
             options.setdefault("steps", self.config.sample_steps)
         options.setdefault("clip", self.vae is None)
-        batches = []
+        turns, batches = self._turns(labels), []
         for start in range(first, first + count, batch_size):
             size = min(batch_size, first + count - start)
-            if (classes := self.labels_of(labels, start, size)) is not None:
+            if turns is not None:
+                classes = turns[torch.arange(start, start + size) % len(turns)]
                 options["labels"] = classes.to(self.device)
             with torch.autocast(self.device.type, dtype, dtype != torch.float32):
                 images = self.process.sample(
@@ -156,6 +155,21 @@ def find_checkpoint(path: str | PathLike[str]) -> Checkpoint:
     raise FileNotFoundError(f"the run {folder.path} {cause}")
 
 
+def _network_for(checkpoint: Checkpoint, given: nn.Module | None) -> nn.Module:
+    stored = checkpoint.description.network
+    if given is not None:
+        model = adopt_network(given)
+        checkpoint.check_fits(model)
+        check_same_network(stored, describe_network(model))
+        return model
+    model = rebuild_network(stored)
+    try:
+        checkpoint.check_fits(model)
+    except ValueError as error:
+        raise ValueError(f"{error}, so the run has a changed network: {PASS_MODEL}") from error
+    return model
+
+
 def load_run(
     path: str | PathLike[str],
     *,
@@ -175,9 +189,8 @@ def load_run(
             f"{checkpoint.path} makes latents, and needs its VAE in {folder.vae}"
         )
     with torch.random.fork_rng(devices=[]):
-        model = rebuild_network(description.network) if model is None else adopt_network(model)
-        vae = Autoencoder(folder.vae, device) if description.config.vae else None
-    checkpoint.check_fits(model)
+        model = _network_for(checkpoint, model)
+        vae = Autoencoder(folder.vae, device, stored=True) if description.config.vae else None
     model.load_state_dict(checkpoint.tensors("model."))
     if ema:  # It has no buffers and no frozen parameters.
         model.load_state_dict(checkpoint.tensors("ema."), strict=False)

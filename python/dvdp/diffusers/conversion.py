@@ -5,12 +5,14 @@ from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from dvdp.diffusers.pipeline import DVDPPipeline
-from dvdp.diffusers.scheduler import PREDICTION_TYPES, DVDPScheduler
+from dvdp.diffusers.scheduler import DVDPScheduler
 from dvdp.diffusers.unet import DVDPUNet
-from dvdp.networks import DiffusersUNet
-from dvdp.runs import Run, load_run
+from dvdp.diffusers_configs import PREDICTION_TYPES
+from dvdp.networks import DiffusersUNet, describe_network, own_network
+from dvdp.runs import Run, find_checkpoint, load_run
 from dvdp.unet import UNet
 
 
@@ -19,7 +21,11 @@ def export(run: Run | str | PathLike[str], out: str | PathLike[str]) -> DVDPPipe
     folder = Path(out).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{out} exists, and is not an empty folder")
-    pipeline = _pipeline_of(run if isinstance(run, Run) else load_run(run, device="cpu"))
+    if not isinstance(run, Run):
+        checkpoint = find_checkpoint(run)
+        _check_storable(checkpoint.description.network)
+        run = load_run(checkpoint.path, device="cpu")
+    pipeline = _pipeline_of(run)
     folder.parent.mkdir(parents=True, exist_ok=True)
     # The folder appears whole or not at all.
     with TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as staging:
@@ -31,14 +37,20 @@ def export(run: Run | str | PathLike[str], out: str | PathLike[str]) -> DVDPPipe
     return pipeline
 
 
+def _check_storable(network: dict[str, Any]) -> None:
+    if network["kind"] == "custom":
+        raise TypeError(f"diffusers cannot store {own_network(network)}")
+
+
 def _pipeline_of(run: Run) -> DVDPPipeline:
     size = run.shape[1:]
+    _check_storable(describe_network(run.model))
+    run.process.check_network(run.model)
     if isinstance(run.model, DiffusersUNet):
         unet = run.model.unet
-    elif type(run.model) is UNet:
-        unet = DVDPUNet.from_unet(run.model, size)
     else:
-        raise TypeError(f"diffusers cannot store a network of your own, {type(run.model).__name__}")
+        assert isinstance(run.model, UNet)
+        unet = DVDPUNet.from_unet(run.model, size)
 
     settings = asdict(run.process)
     prediction_type = {ours: theirs for theirs, ours in PREDICTION_TYPES.items()}

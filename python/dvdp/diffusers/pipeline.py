@@ -1,5 +1,6 @@
 """A diffusers pipeline that takes the final size, class labels and an optional VAE."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, ClassVar, Optional
 
@@ -15,15 +16,21 @@ from diffusers import (
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
+from dvdp import latents as latent_space
+from dvdp import provenance
+from dvdp.class_names import ClassNames, listed
+from dvdp.config import MOST_AT_ONCE
 from dvdp.denoiser import Guided, Model, evaluating, predict, reduction_of
 from dvdp.diffusers.scheduler import DVDPScheduler, Generators, height_and_width
 from dvdp.diffusers.unet import DVDPUNet
+from dvdp.diffusers_configs import LatentScaling
+from dvdp.sample_limits import check_count, check_room
 from dvdp.samplers import DEFAULT_STEPS
 from dvdp.schedule import check_choice
 from dvdp.unet_sampling import denoiser
 from dvdp.unet_weights import is_hooked
 
-Labels = int | str | Sequence[int | str] | Tensor
+Labels = int | str | Sequence[int | str | None] | Tensor
 
 
 class DVDPPipeline(DiffusionPipeline):
@@ -50,11 +57,27 @@ class DVDPPipeline(DiffusionPipeline):
         super().__init__()
         if scheduler.config.get("sample_size") is None:
             # With the size on record, a stock pipeline refuses these parts and does not overshoot.
-            scheduler = _copy_of(scheduler, sample_size=unet.config.sample_size)
+            scheduler = _ours(scheduler).with_options(sample_size=unet.config.sample_size)
         self.register_modules(unet=unet, scheduler=scheduler, vae=vae)
         self.register_to_config(
             id2label=id2label, null_label=null_label, num_inference_steps=num_inference_steps
         )
+
+    @classmethod
+    def from_pretrained(cls, *arguments: Any, **options: Any) -> "DVDPPipeline":
+        pipeline: DVDPPipeline = super().from_pretrained(*arguments, **options)
+        if pipeline.vae is not None and "vae" not in options:
+            latent_space.restore_scaling(pipeline.vae)
+        if not {"unet", "scheduler"} & options.keys():
+            scheduler = _ours(pipeline.scheduler)
+            pixels = pipeline.vae is None and scheduler.config.clip_sample
+            provenance.record_finished(pipeline.unet, scheduler.process, pixels=pixels)
+        return pipeline
+
+    def save_pretrained(self, *arguments: Any, **options: Any) -> None:
+        if self.vae is not None:
+            latent_space.mark_scaling(self.vae)
+        super().save_pretrained(*arguments, **options)
 
     @torch.no_grad()
     def __call__(
@@ -72,30 +95,35 @@ class DVDPPipeline(DiffusionPipeline):
     ) -> Any:
         """Images of `height` × `width` pixels.
 
-        `class_labels` are numbers or names: one for all images, or one for each. `latents` replaces
-        the starting noise, at the smallest size. `output_type` is "pil", "np" or "pt", all in
-        [0, 1], or "latent" for the process's own result.
+        `class_labels` are names or numbers, or None for no class: one for all images, or one for
+        each. `latents` replaces the starting noise, at the smallest size. `output_type` is "pil",
+        "np" or "pt", all in [0, 1], or "latent" for the process's own result.
         """
         check_choice("output_type", output_type, ("pil", "np", "pt", "latent"))
-        labels = self._label_numbers(class_labels)
+        model, labels = self._model(guidance_scale), self._label_numbers(class_labels)
+        if class_labels is None and guidance_scale != 1:
+            raise ValueError("guidance needs class_labels")
         if batch_size is None:
             per_image = (labels, generator, latents)
             batch_size = max((len(x) for x in per_image if isinstance(x, list | Tensor)), default=1)
+        check_count("batch_size", batch_size, 1, MOST_AT_ONCE)
         for name, items in (("class_labels", labels), ("generator", generator)):
             if isinstance(items, list) and len(items) not in (1, batch_size):
                 raise ValueError(f"{name} has {len(items)} entries for {batch_size} images")
 
         shape = (batch_size, self.unet.config.in_channels, *self._final_size(height, width))
-        scheduler = _copy_of(
-            self.scheduler,
-            sample_size=shape[2:],
-            clip_sample=self.vae is None and self.scheduler.config.get("clip_sample", True),
-        )
+        scheduler = _ours(self.scheduler)
         scheduler.process.check_shape(shape, reduction_of(self.unet))
+        scheduler.process.check_network(self.unet)
+        clip = self.vae is None and scheduler.clips(self.unet)
+        scheduler = scheduler.with_options(sample_size=shape[2:], clip_sample=clip)
         steps = num_inference_steps
         scheduler.set_timesteps(self.config.num_inference_steps if steps is None else steps)
 
         device, start = self._execution_device, scheduler.start_shape(shape)
+        check_room(shape, device)
+        if self.vae is not None:
+            LatentScaling.of(self.vae.config, device)  # Refuses now, not after sampling.
         dtype = torch.promote_types(self.unet.dtype, torch.float32)
         if latents is None:
             latents = randn_tensor(start, generator, device, dtype)
@@ -103,7 +131,7 @@ class DVDPPipeline(DiffusionPipeline):
             raise ValueError(f"latents must have shape {start}, got {tuple(latents.shape)}")
         u = latents.to(device, dtype)
 
-        model, timesteps = self._model(guidance_scale), scheduler.timesteps.tolist()
+        timesteps = scheduler.timesteps.tolist()
         classes = None if labels is None else torch.tensor(labels, device=device).expand(batch_size)
         with evaluating(self.unet):
             denoise = denoiser(model, u, timesteps, {"labels": classes})
@@ -140,28 +168,23 @@ class DVDPPipeline(DiffusionPipeline):
         return height // factor, width // factor
 
     def _label_numbers(self, labels: Any) -> list[int] | None:
-        count = self.unet.config.get("num_class_embeds")
-        labels = self.config.null_label if labels is None else labels
-        if labels is None:
-            if count:
-                raise ValueError("this UNet is class-conditional: pass class_labels")
-            return None
+        count, null_label = self.unet.config.get("num_class_embeds"), self.config.null_label
         if not count:
-            raise ValueError("this UNet has no classes, so it takes no class_labels")
-        labels = labels.tolist() if hasattr(labels, "tolist") else labels
-        numbers = {name: int(number) for number, name in (self.config.id2label or {}).items()}
-        found: list[Any] = [
-            numbers.get(x, x) for x in ([labels] if isinstance(labels, int | str) else labels)
-        ]
-        for label in found:
-            if not isinstance(label, int) or not 0 <= label < count:
-                raise ValueError(f"unknown class {label!r}: use 0 to {count - 1}, or id2label's")
-        return found
+            if labels is not None:
+                raise ValueError("this UNet has no classes, so it takes no class_labels")
+            return None
+        chosen = listed(labels)
+        if null_label is None and None in chosen:
+            raise ValueError("this UNet has classes and no null_label: pass class_labels")
+        if null_label is None and isinstance(self.unet, DVDPUNet):
+            count -= 1  # Its last embedding was never trained.
+        names = {int(place): str(name) for place, name in (self.config.id2label or {}).items()}
+        classes = ClassNames([names.get(place) for place in range(count)], "pipeline")
+        return [null_label if label is None else classes.place_of(label) for label in chosen]
 
     def _images(self, u: Tensor, output_type: str) -> Any:
         if self.vae is not None:
-            latents = u / self.vae.config.scaling_factor + (self.vae.config.shift_factor or 0.0)
-            u = self.vae.decode(latents.to(self.vae.dtype)).sample
+            u = latent_space.decode(self.vae, u)
         images = (u.float() / 2 + 0.5).clamp(0, 1)
         if output_type == "pt":
             return images
@@ -169,14 +192,19 @@ class DVDPPipeline(DiffusionPipeline):
         return self.numpy_to_pil(array) if output_type == "pil" else array
 
 
-def _copy_of(scheduler: SchedulerMixin, **changes: Any) -> DVDPScheduler:
+def _ours(scheduler: SchedulerMixin) -> DVDPScheduler:
+    if isinstance(scheduler, DVDPScheduler):
+        return scheduler
     # Any other scheduler's config would silently turn into DDPM sampling.
-    if not isinstance(scheduler, DVDPScheduler | DDPMScheduler):
+    if not isinstance(scheduler, DDPMScheduler):
         raise TypeError(
             f"DVDPPipeline cannot run a {type(scheduler).__name__}: "
             "use DVDPScheduler.from_config(scheduler.config, sampler=...)"
         )
-    return DVDPScheduler.from_config(scheduler.config, **changes)
+    # A config also keeps the fields of the scheduler that it was made from, which do nothing.
+    used = inspect.signature(DDPMScheduler).parameters.keys() | {"sample_size"}
+    config = {name: value for name, value in scheduler.config.items() if name in used}
+    return DVDPScheduler.from_config(config)  # type: ignore[no-any-return]
 
 
 class _Conditional:

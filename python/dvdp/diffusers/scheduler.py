@@ -6,38 +6,31 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from diffusers import ConfigMixin, DDPMScheduler, SchedulerMixin
+from diffusers import ConfigMixin, DDPMScheduler, DPMSolverMultistepScheduler, SchedulerMixin
 from diffusers.configuration_utils import register_to_config
 from diffusers.schedulers.scheduling_utils import SchedulerOutput
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 import dvdp_kernels as dk
+from dvdp.denoiser import Model
+from dvdp.diffusers_configs import (
+    BETA_FIELDS,
+    OWN_BETA_SCHEDULE,
+    PREDICTION_TYPES,
+    scheduler_options,
+)
 from dvdp.process import Process
 from dvdp.samplers import Step, Transition
-from dvdp.schedule import BETAS, TIMESTEPS, check_choice, times_of
+from dvdp.schedule import TIMESTEPS, check_choice, times_of
 
 Generators = torch.Generator | list[torch.Generator] | None
 Size = int | Sequence[int]
 
-PREDICTION_TYPES = {"epsilon": "eps", "v_prediction": "v"}
 VARIANCE_TYPES = {"fixed_small": "posterior", "fixed_large": "forward"}
 
-# Settings that are not options here. A config that differs in one describes another process.
-_FIXED_SETTINGS = {
-    "dvdp_format": 1,
-    "beta_schedule": "linear",
-    "beta_start": BETAS[0],
-    "beta_end": BETAS[1],
-    "trained_betas": None,
-    "rescale_betas_zero_snr": False,
-    "thresholding": False,
-    "clip_sample_range": 1.0,
-    "steps_offset": 0,
-}
-# DDIMPipeline swaps any scheduler for one of its own, built from the same config, which would
-# silently skip every turning point. It raises "<beta_schedule> is not implemented" on this name.
-_OWN_BETA_SCHEDULE = "DVDP (which needs DVDPScheduler, in DVDPPipeline or DDPMPipeline)"
+# Stored with our own options, so that another scheduler can be made from our config.
+_FIXED_SETTINGS = BETA_FIELDS | {"dvdp_format": 1, "thresholding": False, "clip_sample_range": 1.0}
 
 
 def height_and_width(size: Size) -> tuple[int, int]:
@@ -52,8 +45,8 @@ def _key_from(generator: Generators) -> Tensor | None:
 class DVDPScheduler(SchedulerMixin, ConfigMixin):
     """A scheduler whose `step` doubles the sample's sides at each turning point.
 
-    A loop starts from noise of `start_shape(final_shape)`. With `sample_size`, the final size,
-    `step` refuses a loop that started at another. Timesteps run from 0 to 999, as in diffusers.
+    A loop starts from noise of `start_shape(final_shape)`. `step` refuses one that would end at a
+    size that nobody chose, there or as `sample_size`. Timesteps run from 0 to 999, as in diffusers.
     """
 
     order = 1
@@ -71,10 +64,11 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
         eta: float = 0.0,
         grid: str = "uniform",
         variance_type: str = "fixed_small",
-        clip_sample: bool = True,
+        clip_sample: bool | None = None,
         sample_size: Size | None = None,
         timestep_spacing: str = "trailing",
         num_train_timesteps: int = TIMESTEPS,
+        steps_offset: int = 0,
     ) -> None:
         check_choice("prediction_type", prediction_type, PREDICTION_TYPES)
         check_choice("variance_type", variance_type, VARIANCE_TYPES)
@@ -92,7 +86,9 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
         self.register_to_config(_use_default_values=[], **_FIXED_SETTINGS)
         self.register_to_config(turning_points=list(self.process.turning_points))
         if self.process.turning_points:
-            self.register_to_config(beta_schedule=_OWN_BETA_SCHEDULE)
+            self.register_to_config(beta_schedule=OWN_BETA_SCHEDULE)
+        self._clip_follows_data = clip_sample is None
+        self._final_sizes: set[tuple[int, ...]] = set()
         self.set_timesteps()
 
     @classmethod
@@ -100,17 +96,23 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
         cls, config_dict: dict[str, Any], **kwargs: Any
     ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         """What `from_config` takes from a config, ours or another scheduler's."""
-        for name, value in _FIXED_SETTINGS.items():
-            found = kwargs.get(name, config_dict.get(name, value))
-            if found not in (value, _OWN_BETA_SCHEDULE):
-                raise ValueError(f"DVDPScheduler needs {name}={value!r}; the config has {found!r}")
-        # Another scheduler has no turning points, and diffusers' default spacing.
-        own = {"turning_points": (), "timestep_spacing": "leading"} | {
-            name: config_dict[name] for name in cls._get_init_keys(cls) if name in config_dict
-        }
-        if kwargs.get("turning_points") or "grid" in kwargs:
-            own["timestep_spacing"] = "trailing"
-        return super().extract_init_dict(own, **kwargs)
+        return super().extract_init_dict(scheduler_options(config_dict, kwargs))
+
+    def with_options(self, **changes: Any) -> "DVDPScheduler":
+        """A scheduler of the same process, with other options for sampling."""
+        self._settle_clip()
+        other: DVDPScheduler = type(self).from_config(self.config, **changes)
+        other.process = self.process
+        other._clip_follows_data = self._clip_follows_data and "clip_sample" not in changes
+        return other
+
+    def clips(self, model: Model | None = None) -> bool:
+        """`clip_sample`, or if that was left unset, what the training data calls for."""
+        return self.process.clips(model) if self._clip_follows_data else self.config.clip_sample
+
+    def to_json_string(self) -> str:
+        self._settle_clip()
+        return super().to_json_string()  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
         return TIMESTEPS
@@ -118,6 +120,7 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
     def start_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the noise that grows into images of `shape`."""
         self.process.check_shape(shape)
+        self._final_sizes.add(tuple(shape[-2:]))
         return self.process.stage_shape(shape, self.process.stages - 1)
 
     def scale_model_input(self, sample: Tensor, timestep: Tensor | int | None = None) -> Tensor:
@@ -132,9 +135,14 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
         """Plan that many network calls, or calls at `timesteps`, and forget any earlier run."""
         if timesteps is not None and num_inference_steps is not None:
             raise ValueError("pass num_inference_steps or timesteps, not both")
+        self._settle_clip()
         config = self.config
-        if config.timestep_spacing != "trailing" and num_inference_steps:
-            stock = DDPMScheduler(timestep_spacing=config.timestep_spacing)
+        if config.timestep_spacing != "trailing" and 0 < (num_inference_steps or 0) < TIMESTEPS:
+            # Each of diffusers' samplers spaces its steps in its own way.
+            solver = config.sampler.startswith("dpm++")
+            stock = (DPMSolverMultistepScheduler if solver else DDPMScheduler)(
+                timestep_spacing=config.timestep_spacing, steps_offset=config.steps_offset
+            )
             stock.set_timesteps(num_inference_steps)
             timesteps = stock.timesteps
         moves = self.process.plan(
@@ -208,6 +216,9 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
         `noise` has that size, or that of `original_samples`.
         """
         noisy, _ = self.process.diffuse(original_samples, times_of(timesteps), noise=noise)
+        if (size := tuple(original_samples.shape[-2:])) not in self._final_sizes:
+            self._final_sizes.add(size)
+            self._settle_clip()
         return noisy.to(original_samples.dtype)
 
     def get_target(self, sample: Tensor, noise: Tensor, timesteps: Tensor | int) -> Tensor:
@@ -221,8 +232,18 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
     def _v_process(self) -> Process:
         return replace(self.process, prediction="v")
 
+    def _settle_clip(self) -> None:
+        self.register_to_config(clip_sample=self.clips())
+
     def _check_size(self, sample: Tensor, stage: int) -> None:
         if self.config.sample_size is None:
+            end = tuple(side << stage for side in sample.shape[-2:])
+            if stage and end not in self._final_sizes:
+                raise ValueError(
+                    f"a sample of size {tuple(sample.shape[-2:])} would grow to {end}: if that is "
+                    "meant, give it as the scheduler's sample_size. Otherwise start from noise of "
+                    "scheduler.start_shape(final_shape), as DVDPPipeline does"
+                )
             return
         final = height_and_width(self.config.sample_size)
         if sample.shape[-2:] != self.process.stage_shape(final, stage):
