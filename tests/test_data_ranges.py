@@ -58,12 +58,13 @@ def with_one(value):
     [
         TWELVE_BITS,
         TWELVE_BITS * 4,
+        np.where(UNIT.max() == UNIT, 65535, TWELVE_BITS).astype(np.uint16),
         (UNIT * 4).astype(np.uint8),
         with_one(40),
         with_one(-0.9),
         (UNIT / 255).astype(np.float32),
     ],
-    ids=["12 bits", "14 bits", "label maps", "one 40", "one -0.9", "divided twice"],
+    ids=["12 bits", "14 bits", "a hot pixel", "label maps", "one 40", "one -0.9", "divided twice"],
 )
 def test_a_range_in_doubt_is_asked_for(tmp_path, form, values):
     with pytest.raises(ValueError, match="set value_range"):
@@ -79,7 +80,7 @@ def test_one_stray_value_leaves_the_rest_alone(tmp_path, form, stray, given):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("given", [(0, 1), (-1, 1), (0, 4095)])
+@pytest.mark.parametrize("given", [(0, 1), (-3, 3), (0, 4095)])
 def test_a_range_that_cannot_be_of_these_bytes_is_refused(tmp_path, form, given):
     with pytest.raises(ValueError, match="does not suit 8-bit images"):
         opened(in_form(form, random_images(3), tmp_path), tmp_path, value_range=given)

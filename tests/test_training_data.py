@@ -57,6 +57,11 @@ def test_another_dataset_of_the_same_length_is_noticed(tmp_path):
         started(other, tmp_path, started(other, tmp_path, stored, new_data=True)[1])
 
 
+def test_a_dataset_of_one_class_resumes_without_classes(tmp_path):
+    dataset = type("OneClass", (list,), {"classes": ["cat"]})((image, 0) for image in GREY)
+    assert started(dataset, tmp_path, started(dataset, tmp_path)[1])[0].classes == ()
+
+
 class Flipped:
     def __init__(self, draw):
         self.draw = draw

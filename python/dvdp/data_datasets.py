@@ -127,7 +127,6 @@ class DatasetImages(Images):
                 f"the dataset's items have {', '.join(unused)}, which would not be used: "
                 "give only the image and its label"
             )
-        is_array = isinstance(first.image, np.ndarray)
         channels = config.channels or 3
         if isinstance(first.image, np.ndarray):
             channels = len(_as_chw(first.image, config.layout))
@@ -140,7 +139,8 @@ class DatasetImages(Images):
         with _same_draws():
             self._survey(survey, probed)
         self._given, self.unbounded = survey.given, survey.unbounded()
-        self.ranges = survey.ranges() if is_array or not reading.first_rules else USUAL
+        first_pil = reading.first_rules and isinstance(first.image, Image.Image)
+        self.ranges = USUAL if first_pil else survey.ranges()
 
         self._numbers: dict[str, int] | None = None  # if labels are not the classes' numbers
         if first.label is not None and config.conditional is not False:
@@ -192,7 +192,9 @@ class DatasetImages(Images):
                     (pixels,), labels = self.read(np.array([index]))
                 pixels = scaled(pixels, USUAL[BYTES]) if pixels.dtype == np.uint8 else pixels
                 means = pixels.flat[(_PROBED_PLACES * pixels.size).astype(int)].mean(1, float)
-                numbers += means.round(3).tolist() + ([] if labels is None else labels.tolist())
+                numbers += means.round(3).tolist()
+                if labels is not None and len(self.classes) > 1:
+                    numbers += labels.tolist()
             return numbers
 
         first = summary(probed)

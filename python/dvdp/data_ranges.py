@@ -13,6 +13,7 @@ BYTES, WORDS, OTHER = "uint8", "uint16", "other"
 USUAL: dict[str, Bounds] = {BYTES: (0, 255), WORDS: (0, 65535), OTHER: (0, 1)}
 # Data that stays below these is too dark to be using its type's range: labels, or 12 or 14 bits.
 _LEAST_HIGH = {BYTES: 2**4, WORDS: 2**14}
+_STRAYS = 0.005  # the share of bright values that may be only hot pixels or padding
 _SLACK = 0.05  # of white; resampling overshoots
 _LATER_SLACK = 0.25  # random transforms must not end a long run
 _MOST_WIDTHS = 100  # of a given range, that the values may span
@@ -32,7 +33,7 @@ class Extent:
     high: float = -np.inf
     count: int = 0
     negative: int = 0
-    small: int = 0
+    small: int = 0  # positive, but dark in the wider of the ranges in question
     large: int = 0
 
     @classmethod
@@ -40,10 +41,11 @@ class Extent:
         low, high = float(values.min()), float(values.max())
         if not np.isfinite((low, high)).all():
             raise ValueError("there are NaN or infinite values in the image data")
-        if depth_of(values.dtype) != OTHER:
+        if (depth := depth_of(values.dtype)) == BYTES:
             return cls(low, high, values.size)
+        bright = values >= _LEAST_HIGH[WORDS] if depth == WORDS else values > 2
         negative, positive, large = (
-            int(np.count_nonzero(part)) for part in (values < -_SLACK, values > 0, values > 2)
+            int(np.count_nonzero(part)) for part in (values < -_SLACK, values > 0, bright)
         )
         return cls(low, high, values.size, negative, positive - large, large)
 
@@ -72,7 +74,7 @@ class Survey:
     def settled(self, depth: str) -> bool:
         """Whether more values of this depth could not change the decision."""
         high = self.extents.get(depth, Extent()).high
-        return self.given is None and high >= _LEAST_HIGH.get(depth, np.inf)
+        return self.given is None and depth == BYTES and high >= _LEAST_HIGH[BYTES]
 
     def ranges(self) -> dict[str, Bounds]:
         return {depth: self._range(depth, extent) for depth, extent in self.extents.items()}
@@ -112,7 +114,8 @@ def _guess(depth: str, extent: Extent) -> Bounds | None:
     if depth != OTHER:
         if (extent.low, extent.high) == (0, 1):
             return 0, 1
-        return USUAL[depth] if flat or extent.high >= _LEAST_HIGH[depth] else None
+        bright = extent.high >= _LEAST_HIGH[depth] and extent.large >= _STRAYS * extent.small
+        return USUAL[depth] if flat or bright else None
     if extent.within((0, 1)):
         return (0, 1) if flat or extent.high > 1 / 16 else None
     if extent.within((-1, 1)):
@@ -138,7 +141,7 @@ def _meant_for_others(given: Bounds, depth: str, extent: Extent) -> bool:
 
 def _check_given(given: Bounds, depth: str, extent: Extent) -> None:
     too_narrow = extent.high - extent.low > _MOST_WIDTHS * (given[1] - given[0])
-    if too_narrow or (depth == BYTES and given[1] > 2 * 255):
+    if too_narrow or (depth == BYTES and not extent.high / 8 <= given[1] <= 2 * 255):
         raise ValueError(
             f"value_range {given[0]:g} {given[1]:g} does not suit "
             f"{'8-bit ' * (depth == BYTES)}images whose {extent}: "
