@@ -62,6 +62,7 @@ def test_options_become_settings(dvdp_command, monkeypatch, options, name, value
         ("train data", "--out"),
         ("train nowhere --out run", "no such file or folder"),
         ("train data --out data/cat/0.png", "is a file"),
+        ("train data --out data/cat/0.png/run", "cannot write to"),
         ("train data --out run --size 40", "32 or 48"),
         ("train data --out run --steps many", "steps must be a whole number"),
         ("train data --out run --turning-points 600 300", "turning"),

@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from dvdp.checkpoints import Checkpoint, Description, latest_checkpoint, list_checkpoints
-from dvdp.files import atomic_path
+from dvdp.files import atomic_path, check_writable
 from dvdp.image_input import SUFFIXES
 
 LOCK_NAME = ".dvdp-run"
@@ -56,7 +56,7 @@ class RunFolder:
         source, own = Path(data).expanduser().resolve(), self.path.resolve()
         if own == source and own.is_dir():
             raise ValueError(f"{self.path} is the data: give the run a folder of its own")
-        if source in own.parents and not (own / LOCK_NAME).exists():
+        if source in own.parents and not self.description.exists():
             for path in own.rglob("*"):
                 if path.name.lower().endswith(SUFFIXES):
                     raise ValueError(
@@ -119,6 +119,7 @@ class RunFolder:
         """
         if self.path.is_file():
             raise NotADirectoryError(f"{self.path} is a file, and a run is a folder")
+        check_writable(self.path)
         lock = self.path / LOCK_NAME
         made = list(takewhile(lambda path: not path.exists(), (lock, *lock.parents)))
         self.path.mkdir(parents=True, exist_ok=True)

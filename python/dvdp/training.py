@@ -160,11 +160,11 @@ def _claim(
     folder: RunFolder, stored: Description | None, config: TrainConfig, data: Any, stack: ExitStack
 ) -> Checkpoint | None:
     if stored is None:
+        folder.check_unused()
         sources: list[Any] = [data, config.eval_data]
         for source in sources:
             if is_path(source):
                 folder.check_apart_from(source)
-        folder.check_unused()
     stack.enter_context(folder.claim())
     if stored:
         return folder.checkpoint_to_resume(stored)
