@@ -81,7 +81,7 @@ def test_options_become_settings(dvdp_command, monkeypatch, options, name, value
         (f"sample data --count {10**20}", "up to 10,000,000"),
         ("sample data --count 1e20", "up to 10,000,000"),
         ("sample data --batch-size 1000000", "up to 65,536"),
-        (f"sample data --first {10**20}", "at most 2**32"),
+        (f"sample data --first {10**20}", "first is limited to"),
         ("sample nowhere --out a", "does not exist"),
         ("sample data --out a", "has no checkpoint"),
         ("sample data --out a --count 0", "positive"),

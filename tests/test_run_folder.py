@@ -64,7 +64,7 @@ def test_a_run_that_died_before_its_first_checkpoint_starts_again(tmp_path, resu
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"turning_points": [300]}, r"turning_points is \[300\], not \[500\]"),
+        ({"turning_points": [300]}, r"turning_points is \(300,\), not \(500,\)"),
         ({"prediction": "eps"}, "prediction"),
         ({"head_channels": 4}, "head_channels"),
     ],
@@ -92,6 +92,15 @@ def test_a_network_that_only_has_the_same_shapes_is_refused(tmp_path):
     train_small(IMAGES, tmp_path, model=unet(head_channels=4), steps=1)
     with pytest.raises(ValueError, match="head_channels is 8, not 4"):
         dvdp.train(IMAGES, tmp_path, model=unet(head_channels=8), steps=2, resume=True)
+
+
+def test_a_changed_network_does_not_resume_as_the_stock_one(tmp_path):
+    changed, stock = (dvdp.UNet(dvdp.UNetConfig(width=8, multipliers=(1, 2))) for _ in range(2))
+    changed.stem.padding_mode = "circular"
+    train_small(IMAGES, tmp_path, model=changed, steps=1)
+    with pytest.raises(ValueError, match="padding_mode"):
+        dvdp.train(IMAGES, tmp_path, model=stock, steps=2, resume=True)
+    assert dvdp.train(IMAGES, tmp_path, model=changed, steps=2, resume=True).step == 2
 
 
 def test_a_checkpoint_under_a_later_name_is_refused(run):

@@ -16,7 +16,7 @@ from dvdp.config import TrainConfig
 from dvdp.files import atomic_path
 from dvdp.progress import say
 
-FORMAT = 2
+FORMAT = 3
 _METADATA_KEY = "dvdp"
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 
@@ -65,15 +65,11 @@ class Description:
     def conflict(self, other: "Description") -> str | None:
         """How the two differ, if they cannot be of one run."""
         own, theirs = self._identity(), other._identity()
-        differing = (name for name in own if own[name] != theirs.get(name, own[name]))
+        differing = (name for name in own if own[name] != theirs[name])
         return next((f"{name} is {own[name]!r}, not {theirs[name]!r}" for name in differing), None)
 
     def _identity(self) -> dict[str, Any]:
-        """What no resume changes, in the types that JSON gives."""
-        layers = self.network.get("config", {})
-        facts = self.config.fixed_settings() | {"shape": self.shape, "classes": self.classes}
-        facts |= {f"the network's {name}": v for name, v in layers.items() if name != "dropout"}
-        return json.loads(json.dumps(facts))
+        return self.config.fixed_settings() | {"shape": self.shape, "classes": self.classes}
 
 
 @dataclass(frozen=True)

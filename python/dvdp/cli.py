@@ -148,14 +148,14 @@ def _sample(options: dict[str, Any]) -> None:
     from dvdp.generation import Outputs, generate
     from dvdp.ranks import join_ranks
     from dvdp.runs import find_checkpoint, load_run
+    from dvdp.sample_limits import NOISE_STREAMS, check_count
 
     outputs = Outputs(**{f.name: options.pop(f.name) for f in fields(Outputs) if f.name in options})
     if not outputs.folder and not outputs.files:
         outputs = replace(outputs, folder=Path("samples"))
-    first = options.pop("first")
-    numbers = range(first, first + options.pop("count"))
-    if first < 0 or numbers.stop > 2**32:
-        raise ValueError(f"first must be at least 0, and first + count at most 2**32, got {first}")
+    first, count = options.pop("first"), options.pop("count")
+    check_count("first", first, 0, NOISE_STREAMS - count)
+    numbers = range(first, first + count)
     _spacing_as_grid(options)
     with join_ranks(options.pop("device")) as ranks:
         ranks.from_leader(lambda: outputs.check(numbers))

@@ -21,6 +21,7 @@ from dvdp.memory import check_memory
 from dvdp.networks import (
     adopt_network,
     check_network,
+    check_same_network,
     describe_network,
     new_network,
     planned_reduction,
@@ -179,6 +180,7 @@ def _continued(
     """The checkpoint as it applies to the run that goes on from it."""
     if conflict := description.conflict(checkpoint.description):
         raise ValueError(f"this run cannot go on from {checkpoint.path}: {conflict}")
+    check_same_network(checkpoint.description.network, description.network)
     old, new = checkpoint.description.config, description.config
     other_task = new_data or any(
         getattr(old, name) != getattr(new, name) for name in _TASK_SETTINGS
