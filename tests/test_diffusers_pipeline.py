@@ -188,11 +188,15 @@ def test_a_scheduler_of_another_process_is_refused(tmp_path):
         run(pipeline)
 
 
-def test_a_unet_that_learnt_latents_is_not_clipped():
+def test_a_unet_that_learnt_latents_is_not_clipped(tmp_path):
     unet = tiny_unet()
     with torch.enable_grad():
         dvdp.Process().loss(unet, torch.randn(1, 3, 16, 16))
-    assert run(DVDPPipeline(unet, DVDPScheduler()), output_type="latent").abs().max() > 1
+    pipeline = DVDPPipeline(unet, DVDPScheduler())
+    latents = run(pipeline, output_type="latent")
+    assert latents.abs().max() > 1
+    pipeline.save_pretrained(tmp_path)
+    assert run(DVDPPipeline.from_pretrained(tmp_path), output_type="latent").abs().max() > 1
 
 
 def test_fields_that_a_ddpm_scheduler_only_carries_do_not_count():

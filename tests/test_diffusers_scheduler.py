@@ -286,6 +286,10 @@ def test_clipping_follows_the_training_data_unless_it_is_set(tmp_path):
     unset.save_pretrained(tmp_path)
     assert DVDPScheduler.from_pretrained(tmp_path).config.clip_sample is False
 
+    changed = DVDPScheduler()
+    changed.register_to_config(clip_sample=False)  # as Stable Diffusion's pipeline does
+    assert denoise(planned(changed, 5), wavy_model, noise(4, 2)).abs().max() > 1
+
 
 @pytest.mark.parametrize(
     "name", ["FlowMatchEulerDiscrete", "EDMEuler", "ScoreSdeVe", "IPNDM", "CMStochasticIterative"]

@@ -77,6 +77,8 @@ class DVDPPipeline(DiffusionPipeline):
     def save_pretrained(self, *arguments: Any, **options: Any) -> None:
         if self.vae is not None:
             latent_space.mark_scaling(self.vae)
+        elif isinstance(self.scheduler, DVDPScheduler):
+            self.scheduler.register_to_config(clip_sample=self.scheduler.clips(self.unet))
         super().save_pretrained(*arguments, **options)
 
     @torch.no_grad()

@@ -87,7 +87,9 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
         self.register_to_config(turning_points=list(self.process.turning_points))
         if self.process.turning_points:
             self.register_to_config(beta_schedule=OWN_BETA_SCHEDULE)
-        self._clip_follows_data = clip_sample is None
+        self._default_clip: bool | None = None
+        if clip_sample is None:
+            self._set_default_clip(True)
         self._final_sizes: set[tuple[int, ...]] = set()
         self.set_timesteps()
 
@@ -103,12 +105,13 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
         self._settle_clip()
         other: DVDPScheduler = type(self).from_config(self.config, **changes)
         other.process = self.process
-        other._clip_follows_data = self._clip_follows_data and "clip_sample" not in changes
+        if self._clip_is_default and "clip_sample" not in changes:
+            other._set_default_clip(self.config.clip_sample)
         return other
 
     def clips(self, model: Model | None = None) -> bool:
         """`clip_sample`, or if that was left unset, what the training data calls for."""
-        return self.process.clips(model) if self._clip_follows_data else self.config.clip_sample
+        return self.process.clips(model) if self._clip_is_default else self.config.clip_sample
 
     def to_json_string(self) -> str:
         self._settle_clip()
@@ -232,8 +235,18 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
     def _v_process(self) -> Process:
         return replace(self.process, prediction="v")
 
+    @property
+    def _clip_is_default(self) -> bool:
+        """Pipelines, and users, also choose by changing the config afterwards."""
+        return self.config.clip_sample is self._default_clip
+
+    def _set_default_clip(self, clip: bool) -> None:
+        self._default_clip = clip
+        self.register_to_config(clip_sample=clip)
+
     def _settle_clip(self) -> None:
-        self.register_to_config(clip_sample=self.clips())
+        if self._clip_is_default:
+            self._set_default_clip(self.process.clips())
 
     def _check_size(self, sample: Tensor, stage: int) -> None:
         if self.config.sample_size is None:
