@@ -247,6 +247,15 @@ def test_a_run_without_label_dropout_has_no_null_label_to_use(tmp_path):
     assert unconditional.sample(4).shape == SHAPE
 
 
+def test_a_run_on_an_array_of_latents_is_not_clipped(tmp_path):
+    train_small(torch.randn(SHAPE), tmp_path / "run", steps=1, value_range=(-1, 1))
+    run = dvdp.load_run(tmp_path / "run", device="cpu")
+    assert run.sample(4).abs().max() > 1
+    assert torch.equal(run.sample(4), sample(run.process, run.model, clip=False))
+    pipeline = pytest.importorskip("dvdp.diffusers").export(run, tmp_path / "pipeline")
+    assert pipeline(output_type="latent").images.abs().max() > 1
+
+
 @pytest.mark.gpu
 def test_a_given_stage_reads_nothing_back_and_still_finds_latents():
     process, model, images = Process(), Network().cuda(), torch.randn(SHAPE, device="cuda")

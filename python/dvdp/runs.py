@@ -62,7 +62,8 @@ class Run:
     ) -> "Run":
         config, shape, classes = description.config, description.shape, description.classes
         process, no_null_label = config.part(Process), bool(classes) and not config.label_dropout
-        record_finished(model, process, pixels=vae is None, null_label_untrained=no_null_label)
+        pixels = vae is None and not description.data.get("unbounded")
+        record_finished(model, process, pixels=pixels, null_label_untrained=no_null_label)
         return cls(model.to(device).eval(), process, config, shape, classes, vae, step, device)
 
     def __repr__(self) -> str:
@@ -73,6 +74,11 @@ class Run:
         """How many images to sample at once by default: fewer, the larger they are."""
         pixels = 2**21 if self.device.type == "cuda" else 2**16
         return max(1, min(256, pixels // math.prod(self.shape[1:])))
+
+    @property
+    def clips(self) -> bool:
+        """Whether sampling clips by default: not in a VAE's latents, or in data like them."""
+        return self.vae is None and self.process.clips(self.model)
 
     def labels_of(self, labels: Labels, first: int, count: int) -> Tensor | None:
         """The classes of images `first` and on: their names if all are integers, else places."""
@@ -117,7 +123,7 @@ class Run:
         sampler = options.setdefault("sampler", self.config.sampler)
         if sampler == self.config.sampler:
             options.setdefault("steps", self.config.sample_steps)
-        options.setdefault("clip", self.vae is None)
+        options.setdefault("clip", self.clips)
         turns, batches = self._turns(labels), []
         for start in range(first, first + count, batch_size):
             size = min(batch_size, first + count - start)

@@ -57,7 +57,7 @@ def _pipeline_of(run: Run) -> DVDPPipeline:
     scheduler = DVDPScheduler(
         prediction_type=prediction_type[settings.pop("prediction")],
         sampler=run.config.sampler,
-        clip_sample=run.vae is None,
+        clip_sample=run.clips,
         sample_size=size,
         **settings,
     )
