@@ -1,7 +1,9 @@
 """Replays a function of tensors as CUDA graphs, one for each kind of call."""
 
-import functools
-from collections.abc import Callable, Hashable
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +22,29 @@ class _Recording:
     size: int = 0
 
 
-@functools.cache
+_side_streams: dict[torch.device, torch.cuda.Stream] = {}
+_DEVICE_TYPE = "cuda"
+_switched_off = ContextVar("switched_off", default=False)
+
+
+def available(device: torch.device) -> bool:
+    return device.type == _DEVICE_TYPE and not _switched_off.get()
+
+
+@contextmanager
+def switched_off() -> Iterator[None]:
+    """What is set up within runs eagerly, so that graphs can be compared with it."""
+    token = _switched_off.set(True)
+    try:
+        yield
+    finally:
+        _switched_off.reset(token)
+
+
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    if device not in _side_streams:
+        _side_streams[device] = torch.cuda.Stream(device)
+    return _side_streams[device]
 
 
 class Graphs:
@@ -73,20 +95,41 @@ class Graphs:
         for recording in self._recordings.values():
             recording.graph = recording.output = None
         torch.cuda.empty_cache()
-        # Libraries set up their workspaces per stream, so warm up on the one that captures.
-        current, side = torch.cuda.current_stream(self._device), _side_stream(self._device)
-        side.wait_stream(current)
-        try:
-            with torch.cuda.stream(side):
-                return function(*inputs, *options)
-        finally:
-            current.wait_stream(side)
+        return function(*inputs, *options)
 
     def _capture(self, function: Callable[..., Tensor]) -> None:
         pool, side = torch.cuda.graph_pool_handle(), _side_stream(self._device)
-        for recording in sorted(self._recordings.values(), key=lambda r: -r.size):
-            graph = torch.cuda.CUDAGraph()
-            # Other threads, such as a data loader's, go on using CUDA meanwhile.
-            with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
-                recording.output = function(*recording.inputs, *recording.options)
-            recording.graph = graph
+        # The outer context puts the stream back, which torch does not do after a failed capture.
+        with _own_workspaces(), _no_collection(), torch.cuda.stream(torch.cuda.current_stream()):
+            for recording in sorted(self._recordings.values(), key=lambda r: -r.size):
+                graph = torch.cuda.CUDAGraph()
+                # Other threads, such as a data loader's, go on using CUDA meanwhile.
+                with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
+                    recording.output = function(*recording.inputs, *recording.options)
+                recording.graph = graph
+
+
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Has cuBLAS take its workspaces from the pool being captured into, and then forget them.
+
+    torch keeps one for each stream. It frees them when Inductor captures and, from 2.12, when any
+    graph of that stream dies. Memory that is freed within a pool stays that pool's.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A graph that the collector destroyed during a capture would spoil the capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import dvdp_kernels as dk
+from dvdp import cuda_graphs
 from dvdp.cuda_graphs import Graphs
 from dvdp.denoiser import Guided, Model, predict
 from dvdp.unet import UNet, is_stock
@@ -70,7 +71,8 @@ def _is_observed(u: Tensor) -> bool:
 def _session(unet: UNet, u: Tensor, variant: Any) -> _Session:
     dtype = unet.compute_dtype()
     # A graph's buffers serve one caller at a time, and a process can capture only one at a time.
-    if not u.is_cuda or threading.current_thread() is not threading.main_thread():
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not (cuda_graphs.available(u.device) and on_main_thread):
         return _Session((), freeze(unet, dtype), None)
     key = (
         variant,
