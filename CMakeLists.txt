@@ -38,26 +38,47 @@ if(DVDP_CUDA AND DVDP_NVCC)
   find_path(DVDP_CUDA_INCLUDE cuda_runtime_api.h HINTS ${toolkit} PATH_SUFFIXES include REQUIRED)
   find_library(DVDP_CUDART cudart_static HINTS ${toolkit} PATH_SUFFIXES lib64 lib REQUIRED)
 
-  foreach(resampling Pool Same Halve Spread)
-    set(object ${PROJECT_BINARY_DIR}/cuda_kernel_${resampling}.o)
+  find_package(Threads REQUIRED)
+
+  function(add_cuda_module module source)
+    pybind11_add_module(${module} csrc/${source})
+    target_include_directories(${module} PRIVATE ${DVDP_CUDA_INCLUDE})
+    target_link_libraries(${module} PRIVATE ${DVDP_CUDART} Threads::Threads rt ${CMAKE_DL_LIBS})
+    # Keeps this runtime's symbols apart from those of torch's.
+    target_link_options(${module} PRIVATE -Wl,--exclude-libs,ALL)
+  endfunction()
+
+  # Compiles `source` with the options that follow.
+  function(add_cuda_kernel module source variant)
+    set(object ${PROJECT_BINARY_DIR}/${source}.${variant}.o)
     add_custom_command(
       OUTPUT ${object}
-      COMMAND ${DVDP_NVCC} -std=c++17 -O3 -Xcompiler=-fPIC,-fvisibility=hidden
-              "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]"
-              -DDVDP_RESAMPLING=${resampling} $<$<STREQUAL:${resampling},Spread>:-DDVDP_WITH_PROBE>
-              -MD -MF ${object}.d -c ${PROJECT_SOURCE_DIR}/csrc/cuda_kernel.cu -o ${object}
-      DEPENDS csrc/cuda_kernel.cu
+      COMMAND ${DVDP_NVCC} -std=c++17 -O3 -Xcompiler=-fPIC,-fvisibility=hidden ${ARGN}
+              -MD -MF ${object}.d -c ${PROJECT_SOURCE_DIR}/csrc/${source} -o ${object}
+      DEPENDS csrc/${source}
       DEPFILE ${object}.d
       COMMAND_EXPAND_LISTS VERBATIM)
-    list(APPEND cuda_objects ${object})
+    target_sources(${module} PRIVATE ${object})
+  endfunction()
+
+  add_cuda_module(_cuda cuda_module.cpp)
+  foreach(resampling Pool Same Halve Spread)
+    add_cuda_kernel(_cuda cuda_kernel.cu ${resampling} -gencode=arch=compute_80,code=sm_80
+                    -gencode=arch=compute_80,code=sm_90 -gencode=arch=compute_80,code=compute_80
+                    -DDVDP_RESAMPLING=${resampling}
+                    $<$<STREQUAL:${resampling},Spread>:-DDVDP_WITH_PROBE>)
   endforeach()
 
-  find_package(Threads REQUIRED)
-  pybind11_add_module(_cuda csrc/cuda_module.cpp ${cuda_objects})
-  target_include_directories(_cuda PRIVATE ${DVDP_CUDA_INCLUDE})
-  target_link_libraries(_cuda PRIVATE ${DVDP_CUDART} Threads::Threads rt ${CMAKE_DL_LIBS})
-  # Keeps this runtime's symbols apart from those of torch's.
-  target_link_options(_cuda PRIVATE -Wl,--exclude-libs,ALL)
+  # Overlapping launches enter CUDA graphs from release 12.3.
+  execute_process(COMMAND ${DVDP_NVCC} --version OUTPUT_VARIABLE nvcc_version)
+  string(REGEX MATCH "release ([0-9.]+)" _ "${nvcc_version}")
+  if(CMAKE_MATCH_1 VERSION_GREATER_EQUAL 12.3)
+    add_cuda_module(_hopper hopper_module.cpp)
+    foreach(element __nv_bfloat16 __half)
+      add_cuda_kernel(_hopper hopper_conv.cu ${element} -gencode=arch=compute_90a,code=sm_90a
+                      -DDVDP_ELEMENT=${element})
+    endforeach()
+  endif()
 endif()
 
 # ---- CPU ----

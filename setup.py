@@ -39,6 +39,7 @@ setup(
         Extension("dvdp_kernels._winograd", []),
         Extension("dvdp_kernels._adamw", []),
         Extension("dvdp_kernels._cuda", [], optional=True),
+        Extension("dvdp_kernels._hopper", [], optional=True),
     ],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -1,33 +1,10 @@
 // dvdp_kernels._cuda: launches on the device and stream that torch names.
-#include <stdexcept>
-#include <string>
-
+#include "cuda_device.h"
 #include "cuda_kernel.h"
 #include "plan.h"
 
 namespace dvdp {
 namespace {
-
-void check(cudaError_t status) {
-  if (status != cudaSuccess) {
-    throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
-  }
-}
-
-// This runtime and torch's share the driver's current context, so it must be put back.
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_));
-    if (previous_ != device_) check(cudaSetDevice(device_));
-  }
-  ~DeviceGuard() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-
- private:
-  int device_, previous_;
-};
 
 void launch(const Plan& plan, py::handle tensors, py::handle gains, py::handle out,
             py::handle second, int device, uintptr_t stream) {

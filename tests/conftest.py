@@ -47,6 +47,12 @@ def kernel_device(request):
     yield from run_on(request.param)
 
 
+@pytest.fixture(params=["reference", "avx512", "avx2", "baseline", TRITON])
+def update_device(request):
+    """Runs the test on every implementation of the optimiser's update, which has none in CUDA."""
+    yield from run_on(request.param)
+
+
 @pytest.fixture(params=["reference", "cpu", TRITON, CUDA])
 def backend_device(request):
     """Runs the test on every back end."""
@@ -59,8 +65,16 @@ def native_device(request):
     yield from run_on(request.param)
 
 
-@pytest.fixture(params=["winograd", "torch"])
+@pytest.fixture(params=["winograd", "torch", "fused"])
 def either_convolution(request, monkeypatch):
-    """Runs the test on the UNet's CPU kernels, and on torch's, as other devices do."""
-    if request.param == "torch":
+    """Runs the test on the UNet's CPU kernels, on torch's, and as an sm_90 GPU does."""
+    from dvdp import unet_fused
+
+    if request.param != "winograd":
         monkeypatch.setattr("dvdp_kernels.winograd.kernel_for", lambda dtype: None)
+
+    def serves(device, dtype, really=unet_fused.fused_conv.serves):
+        on_cpu = device.type == "cpu" and dtype.itemsize == 2  # where its reference then runs
+        return request.param == "fused" and (on_cpu or really(device, dtype))
+
+    monkeypatch.setattr(unet_fused.fused_conv, "serves", serves)

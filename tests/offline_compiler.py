@@ -1,6 +1,7 @@
 """Compiling Triton kernels for a GPU that is not there, and reading what the compilers made."""
 
 import collections
+import os
 import re
 import subprocess
 import tempfile
@@ -37,7 +38,9 @@ def run_nothing(*arguments):
 def cuobjdump(*arguments):
     import triton
 
-    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *arguments], text=True)
+    environment = os.environ | {"NVDISASM_PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
+    command = [triton.knobs.nvidia.cuobjdump.path, *arguments]
+    return subprocess.check_output(command, text=True, env=environment)
 
 
 def resource_usage(kernel):

@@ -97,23 +97,18 @@ def _save(
     ctx.save_for_backward(*(operands if total is None else operands.summed(total)), *more)
 
 
+def table_gradients(sums: Tensor, own: int) -> tuple[Tensor, ...]:
+    """Those of x_bias, weight, bias, scale and shift, from what a backward kernel returns."""
+    x_bias, weight, bias = sums[:3, 0] if sums.shape[1] == 1 else sums[:3].sum(1)
+    return x_bias.narrow(0, 0, own), weight, bias, sums[3], sums[4]
+
+
 def _operand_grads(
     ctx: Any, x_grad: Tensor, skip_grad: Tensor | None, sums: Tensor
 ) -> list[Tensor | None]:
-    x_bias, weight, bias = sums[:3, 0] if sums.shape[1] == 1 else sums[:3].sum(1)
     if ctx.own == sums.shape[2]:
         skip_grad = x_grad.narrow(1, 0, 0)
-    grads = (
-        x_grad,
-        x_grad,
-        skip_grad,
-        x_bias.narrow(0, 0, ctx.own),
-        weight,
-        bias,
-        sums[3],
-        sums[4],
-        None,
-    )
+    grads = (x_grad, x_grad, skip_grad, *table_gradients(sums, ctx.own), None)
     return [g if needed else None for g, needed in zip(grads, ctx.needs_input_grad, strict=False)]
 
 

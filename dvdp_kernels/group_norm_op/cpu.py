@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..backends import cpu, native
 from ..checks import FLOAT_DTYPES
-from .operands import Gradients, Operands, Options
+from .operands import Gradients, Operands, Options, ready_image
 
 _extension = native.load_extension("_group_norm", "install the package with pip")
 
@@ -49,6 +49,9 @@ def prepare_forward(operands: Operands, options: Options) -> Callable[..., None]
 
 
 def backward(operands: Operands, options: Options, statistics: Tensor, grads: Gradients) -> Tensor:
+    if operands.skip is not None:
+        total = torch.cat([operands.x, operands.skip], 1)
+        operands = operands.summed(ready_image(total, total.dtype))
     sums = statistics.new_empty((5, *operands.x.shape[:2]))
     settings = _settings(operands, options, grads.x_grad.shape[1])
     _launch(settings, *operands, statistics, None, sums, *grads)

@@ -2,9 +2,9 @@
 
 - `forward(operands, options, y, total, statistics)`, which fills the last three. The statistics
   are each channel's group mean and inverse deviation, of shape (N, 2, C);
-- `backward(operands, options, statistics, gradients)`, whose operands have no residual or skip.
-  It fills the gradients, and returns those of x_bias, weight, bias, scale and shift per sample,
-  of shape (5, N, C);
+- `backward(operands, options, statistics, gradients)`, whose operands have no residual, and no
+  x_bias if they have a skip. It fills the gradients, and returns those of x_bias, weight, bias,
+  scale and shift per sample, of shape (5, N, C);
 - perhaps `prepare_forward(operands, options)`, which returns a quicker `forward` for such calls.
 """
 

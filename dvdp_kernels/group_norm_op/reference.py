@@ -16,10 +16,14 @@ def evaluate(operands: Operands, options: Options) -> tuple[Tensor, Tensor, list
     """The result, the sum and the statistics, differentiable in every way that torch offers."""
     total = _sum(operands, options)
     normal, *statistics = _normalise(total, options)
-    y = _modulate(normal, operands)
-    y = F.silu(y) if options.silu else y
     dtype = result_dtype(operands)
-    return _drop(y, operands, options).to(dtype), total.to(dtype), statistics
+    return activate(normal, operands, options).to(dtype), total.to(dtype), statistics
+
+
+def activate(normal: Tensor, operands: Operands, options: Options) -> Tensor:
+    """All that follows the normalisation itself."""
+    y = _modulate(normal, operands)
+    return _drop(F.silu(y) if options.silu else y, operands, options)
 
 
 def gradients(

@@ -131,7 +131,7 @@ def backward(operands: Operands, options: Options, statistics: Tensor, grads: Gr
     programs, spans, partials, common = _arguments(operands, options, grads.x_grad.shape[1])
     sums = statistics.new_empty((5, samples, spans, channels))
     launch = functools.partial(
-        backward_kernel[(programs,)], operands.x, *operands[3:], statistics, **common
+        backward_kernel[(programs,)], operands.x, *operands[2:], statistics, **common
     )
     room = (sums, partials, sums.stride(0))
     with _on_device(sums):

@@ -242,11 +242,11 @@ def add_up_kernel(
 
 @triton.jit
 def _retrace(
-    x, y_grad, seed, centre, slope, lift, row, step, channels, channel, mask,
+    x, skip, y_grad, seed, centre, slope, lift, row, step, own, channels, channel, mask,
     drop_below, keep_gain, SILU: tl.constexpr,
 ):  # fmt: skip
     """The centred values, the gradient before the activation, and the result."""
-    centred = _read(x, row, step, channels, channel, mask) - centre[None, :]
+    centred = _read_sum(x, None, skip, row, step, own, channels, channel, mask) - centre[None, :]
     grad = _read(y_grad, row, step, channels, channel, mask)
     z = centred * slope[None, :] + lift[None, :]
     if SILU:
@@ -259,8 +259,8 @@ def _retrace(
 
 @triton.jit(do_not_specialize=[*_FREE, "plane"])
 def backward_kernel(
-    x, x_bias, weight, bias, scale, shift, seed, statistics, y_grad, sum_grad, x_grad, skip_grad, y,
-    sums, partials, plane,
+    x, skip, x_bias, weight, bias, scale, shift, seed, statistics,
+    y_grad, sum_grad, x_grad, skip_grad, y, sums, partials, plane,
     own, channels, tile, rows, span, spans, group_size, scale_stride, shift_stride, drop_below,
     keep_gain,
     SILU: tl.constexpr, MEASURE: tl.constexpr, APPLY: tl.constexpr,
@@ -272,6 +272,7 @@ def backward_kernel(
     length = tl.minimum(span, rows - part * span)
     place = statistics + sample * 2 * channels + channel
     centre = tl.load(place, live, other=0.0) - _table(x_bias, channel, live, 0.0)
+    width = channels if skip is None else own  # of x
     inverse_std = tl.load(place + channels, live, other=0.0)
     factor = 1.0 + _table(scale, sample * scale_stride + channel, live, 0.0)
     weights, biases = _table(weight, channel, live, 1.0), _table(bias, channel, live, 0.0)
@@ -290,7 +291,7 @@ def backward_kernel(
             row = begin + done
             mask, inside = _block(length - done, step, live)
             centred, grad, _ = _retrace(
-                x, y_grad, seed, centre, slope, lift, row, step, channels, channel,
+                x, skip, y_grad, seed, centre, slope, lift, row, step, width, channels, channel,
                 mask, drop_below, keep_gain, SILU,
             )  # fmt: skip
             plains += grad
@@ -319,7 +320,7 @@ def backward_kernel(
             row = begin + done
             mask, inside = _block(length - done, step, live)
             centred, grad, result = _retrace(
-                x, y_grad, seed, centre, slope, lift, row, step, channels, channel,
+                x, skip, y_grad, seed, centre, slope, lift, row, step, width, channels, channel,
                 mask, drop_below, keep_gain, SILU,
             )  # fmt: skip
             grad = grad * slope[None, :] - plain[None, :] - centred * along[None, :]

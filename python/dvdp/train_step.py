@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dvdp.cuda_graphs import Graphs
+from dvdp import cuda_graphs
 from dvdp.denoiser import Model, reduction_of
 from dvdp.flat_adamw import FlatAdamW
 from dvdp.process import Process
+from dvdp.provenance import training_of
 from dvdp.unet import UNet, is_stock
+from dvdp.unet_fused import FusedWeights, can_fuse
 from dvdp.unet_weights import Weights, copy_all
 from dvdp.wrappers import Prepared
 from dvdp_kernels import winograd
@@ -68,7 +69,8 @@ class TrainStep:
         self, model: nn.Module, process: Process, config: StepConfig | None = None
     ) -> None:
         self.model, self.process, self.config = model, process, config or StepConfig()
-        self._parameters, self._adopted = _trainable(model), False
+        self._parameters = _trainable(model)
+        self._adopted = training_of(model).process is process
         self.device = next(iter(self._parameters.values())).device
         self._distributed = dist.is_available() and dist.is_initialized()
         if isinstance(model, UNet):
@@ -101,7 +103,8 @@ class TrainStep:
             # A hook may keep the gradient that it is shown, so it gets one of its own.
             self._places = {p: place for p, place in pairs if not p._backward_hooks}
         graphs = stock if config.graphs is None else config.graphs
-        self._graphs = Graphs(self.device) if graphs and self.device.type == "cuda" else None
+        graphs = graphs and cuda_graphs.available(self.device)
+        self._graphs = cuda_graphs.Graphs(self.device) if graphs else None
 
     def _use_half_precision(self, dtype: torch.dtype) -> None:
         """Has the UNet read its matrices from one half-precision buffer, cast in one kernel.
@@ -124,7 +127,14 @@ class TrainStep:
                 if shared and view.numel() >= _LARGE_MATRIX:
                     leaf.register_hook(view.copy_)
         stand_ins: dict[Tensor, Tensor] = {p: self._leaves[n] for n, p in self._parameters.items()}
-        self._network = partial(self.model.run, Weights(dtype, stand_ins))
+        model, plain = self.model, Weights(dtype, stand_ins)
+        fused = FusedWeights(dtype, stand_ins).use(model) if can_fuse(model, dtype) else plain
+
+        def network(u: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
+            # A block that runs again would need the moments of its inputs again.
+            return model.run(plain if model.checkpointing else fused, u, t, labels)
+
+        self._network = network
 
     def __call__(
         self, images: Tensor, labels: Tensor | None, stage: int, lr: float

@@ -121,7 +121,7 @@ class UNet(nn.Module):
             return block(*arguments)
 
         # A block's sum is made by whatever reads it next, so that is where its skip comes from.
-        h, skips, blocks = weights.convolve(self.stem, u.to(weights.dtype)), [], self.config.blocks
+        h, skips, blocks = weights.enter(self.stem, u), [], self.config.blocks
         for index, block in enumerate(self.encoder):
             if index and index % blocks == 0:
                 skips.append(weights.total(h))

@@ -45,11 +45,8 @@ class Attention(nn.Module):
         self.out = zeroed(nn.Linear(features, features))
 
     def forward(self, weights: Weights, h: Stream) -> Stream:
-        normal, x = weights.normalise(self.norm, h, keep=True)
-        tokens = normal.x.permute(0, 2, 3, 1).flatten(1, 2)
-        qkv = weights.linear(self.qkv, tokens).unflatten(2, (3, self.heads, -1))
-        out = weights.linear(self.out, _attend(qkv)).unflatten(1, x.shape[2:])
-        return Stream(out.permute(0, 3, 1, 2), None, x)
+        qkv, x = weights.project(self.norm, h, self.qkv)
+        return weights.add_linear(self.out, _attend(qkv.unflatten(2, (3, self.heads, -1))), x)
 
 
 class Block(nn.Module):
@@ -79,16 +76,16 @@ class Block(nn.Module):
         """The block's output, and its input added up. `checkpoint` wants the stream unpacked."""
         h = Stream(x, bias, residual)
         h, entered = weights.normalise(self.norm1, h, self.conv1, keep=True, skip=skip, silu=True)
-        h, _ = weights.normalise(
+        h = weights.join(
             self.norm2,
             h,
             self.conv2,
+            entered,
+            self.shortcut,
             scale=scale,
             shift=shift,
             silu=True,
             dropout=0.0 if dropout_seed is None else self.dropout,
             dropout_seed=dropout_seed,
         )
-        bypass = entered if self.shortcut is None else weights.convolve(self.shortcut, entered).x
-        h = Stream(h.x, h.bias, bypass)
         return h if self.attention is None else self.attention(weights, h), entered

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dvdp.unet import UNet
+from dvdp.unet_fused import FusedWeights, can_fuse
 from dvdp.unet_weights import Stream, Weights, channels_last, copy_all, scheme_of
 from dvdp_kernels import winograd
 from dvdp_kernels.group_norm_op import kernels
@@ -16,6 +17,8 @@ from dvdp_kernels.winograd import Convolution
 
 
 def freeze(model: UNet, dtype: torch.dtype) -> "FrozenWeights":
+    if can_fuse(model, dtype):
+        return FrozenFusedWeights(dtype, model)
     on_cpu = all(parameter.is_cpu for parameter in model.parameters())
     return (PackedWeights if on_cpu and _onednn_serves(dtype) else FrozenWeights)(dtype, model)
 
@@ -36,7 +39,7 @@ class FrozenWeights(Weights):
     def __init__(self, dtype: torch.dtype, model: nn.Module) -> None:
         super().__init__(dtype)
         self._parameters = list(model.parameters())
-        self._folded: dict[Tensor, Tensor] = {}
+        self._derived: dict[tuple[str, Tensor], Tensor] = {}
         for layer in model.modules():
             for parameter in layer.parameters(recurse=False):
                 if parameter.dim() > 1 and isinstance(layer, self._not_copied):
@@ -53,8 +56,8 @@ class FrozenWeights(Weights):
 
     def refresh(self) -> None:
         copy_all(self.stand_ins.values(), self.stand_ins)
-        for parameter, folded in self._folded.items():
-            folded.copy_(super()._fold(parameter))
+        for (method, parameter), derived in self._derived.items():
+            derived.copy_(getattr(self, method)(parameter))
         self._seen = self._versions()
 
     def _versions(self) -> list[int]:
@@ -64,10 +67,11 @@ class FrozenWeights(Weights):
         """Whether torch has recorded a change to a parameter since the snapshot."""
         return self._seen != self._versions()
 
-    def _fold(self, parameter: Tensor) -> Tensor:
-        if parameter not in self._folded:
-            self._folded[parameter] = super()._fold(parameter)
-        return self._folded[parameter]
+    def derive(self, method: Callable[[Tensor], Tensor], parameter: Tensor) -> Tensor:
+        key = method.__name__, parameter
+        if key not in self._derived:
+            self._derived[key] = super().derive(method, parameter)
+        return self._derived[key]
 
     def _spread(self, x: Tensor, folded: Tensor) -> Tensor:
         if not x.is_cuda:
@@ -81,6 +85,12 @@ class FrozenWeights(Weights):
     def total(self, h: Stream) -> Tensor:
         total = None if h.residual is None else kernels.add_up(*h)
         return super().total(h) if total is None else total
+
+
+class FrozenFusedWeights(FrozenWeights, FusedWeights):
+    def __init__(self, dtype: torch.dtype, model: UNet) -> None:
+        super().__init__(dtype, model)
+        self.use(model)
 
 
 class PackedWeights(FrozenWeights):
@@ -149,7 +159,7 @@ class PackedWeights(FrozenWeights):
 
     def _pack_folded(self, layer: Any, shape: torch.Size) -> Convolution:
         mkldnn, geometry = torch.ops.mkldnn, ((1, 1), (0, 0), (2, 2), (1, 1), 1)
-        folded = self._fold(layer.weight)
+        folded = self.derive(self._fold, layer.weight)
         packed = mkldnn._reorder_convolution_transpose_weight(folded, *geometry, shape)
         return _bind(mkldnn._convolution_transpose_pointwise.default, packed, geometry)
 

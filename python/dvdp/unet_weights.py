@@ -1,6 +1,6 @@
 """How the UNet's layers are applied, and where their weights come from."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -82,6 +82,10 @@ class Weights:
             tensor = tensor.to(self.dtype)
         return channels_last(tensor) if tensor.dim() == 4 else tensor
 
+    def derive(self, method: Callable[[Tensor], Tensor], parameter: Tensor) -> Tensor:
+        """One of this object's methods, applied to a parameter. A snapshot keeps the result."""
+        return method(parameter)
+
     def total(self, h: Stream) -> Tensor:
         x = h.x if h.residual is None else h.x + h.residual
         return x if h.bias is None else x + h.bias.to(x.dtype)[:, None, None]
@@ -113,12 +117,16 @@ class Weights:
             y = F.conv2d(x, self.cast(layer.weight), None, layer.stride, layer.padding)
         return Stream(channels_last(y), self.read(layer.bias))
 
+    def enter(self, layer: Any, u: Tensor) -> Stream:
+        """The first convolution of a call."""
+        return self.convolve(layer, u.to(self.dtype))
+
     def enlarge(self, layer: Any, x: Tensor) -> Stream:
         """Nearest upsampling, then `layer`, in at most 4/9 of the arithmetic."""
         if is_custom(layer):
             return Stream(layer(F.interpolate(x, scale_factor=2.0)))
         if (y := self._by_winograd(x, layer.weight, winograd.Scheme.ENLARGE)) is None:
-            y = self._spread(x, self._fold(layer.weight))
+            y = self._spread(x, self.derive(self._fold, layer.weight))
         return Stream(channels_last(y), self.read(layer.bias))
 
     def _spread(self, x: Tensor, folded: Tensor) -> Tensor:
@@ -163,3 +171,24 @@ class Weights:
         if conv is None or fused:
             return Stream(y, self.read(conv.bias) if fused else None), total
         return self.convolve(conv, y), total
+
+    def join(
+        self, norm: Any, h: Stream, conv: Any, entered: Any, shortcut: Any, **options: Any
+    ) -> Stream:
+        """`conv(norm(h)) + shortcut(entered)`, where `entered` is a sum that `normalise` kept."""
+        h, _ = self.normalise(norm, h, conv, **options)
+        bypass = entered if shortcut is None else self.convolve(shortcut, entered).x
+        return Stream(h.x, h.bias, bypass)
+
+    def project(self, norm: Any, h: Stream, layer: Any) -> tuple[Tensor, Tensor]:
+        """`layer(norm(h))` as (N, pixels, features), and the sum of `h`."""
+        normal, x = self.normalise(norm, h, keep=True)
+        return self.linear(layer, normal.x.permute(0, 2, 3, 1).flatten(1, 2)), x
+
+    def add_linear(self, layer: Any, tokens: Tensor, x: Tensor) -> Stream:
+        """`layer(tokens) + x`, for an image `x` with a pixel for each token."""
+        return Stream(as_image(self.linear(layer, tokens), x), None, x)
+
+
+def as_image(tokens: Tensor, like: Tensor) -> Tensor:
+    return tokens.unflatten(1, like.shape[2:]).permute(0, 3, 1, 2)
