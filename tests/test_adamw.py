@@ -35,9 +35,9 @@ def a_step(device, count=0, betas=(0.9, 0.999), divisor=3.0, skipped=False):
         (torch.float16, (0.0, 0.0), 1024.0),
     ],
 )
-def test_equals_torchs_optimiser(kernel_device, dtype, betas, divisor, monkeypatch):
+def test_equals_torchs_optimiser(update_device, dtype, betas, divisor, monkeypatch):
     monkeypatch.setattr(reference, "_PIECE", 4 * ROW)
-    state, gradients = operands(dtype, kernel_device)
+    state, gradients = operands(dtype, update_device)
     twin, average = state.weights.double(), state.ema.double()
     optimizer = torch.optim.AdamW([twin], 0.01, betas, weight_decay=0.1)
     for count in range(3):
@@ -47,7 +47,7 @@ def test_equals_torchs_optimiser(kernel_device, dtype, betas, divisor, monkeypat
         twin.grad = whole / (divisor or 1)
         optimizer.step()
         average.lerp_(twin, 0.25)
-        step = a_step(kernel_device, count, betas, divisor)
+        step = a_step(update_device, count, betas, divisor)
         adamw_op.update(state, [part.clone() for part in gradients], step)
     moments = optimizer.state[twin]
     torch.testing.assert_close(state.weights, twin.float(), rtol=1e-6, atol=1e-7)
@@ -57,12 +57,12 @@ def test_equals_torchs_optimiser(kernel_device, dtype, betas, divisor, monkeypat
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_skipped_step_changes_nothing(kernel_device, bad):
-    state, gradients = operands(torch.bfloat16, kernel_device)
+def test_a_skipped_step_changes_nothing(update_device, bad):
+    state, gradients = operands(torch.bfloat16, update_device)
     state.ema.neg_()
     gradients[0][-1], before = bad, [buffer.clone() for buffer in state]
     assert not adamw_op.norm(gradients).isfinite()
-    adamw_op.update(state, gradients, a_step(kernel_device, divisor=bad, skipped=True))
+    adamw_op.update(state, gradients, a_step(update_device, divisor=bad, skipped=True))
     assert all(map(torch.equal, state, before))
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import dvdp_kernels as dk
 from dvdp import Process, StepConfig, TrainStep, train_step
 from dvdp_kernels.adamw_op import reference
+from graph_stand_in import Fault, HostReads
 from unets import random_unet
 
 PROCESS = Process((300,))
@@ -59,16 +59,52 @@ def distance(first, second, prefix=""):
     ("network", "precision", "tolerance"),
     [(Plain, "fp32", 1e-5), (random_unet, "fp32", 1e-3), (random_unet, "bf16", 3e-2)],
 )
-@pytest.mark.usefixtures("either_convolution")
-def test_equals_a_plain_loop(device, network, precision, tolerance):
+@pytest.mark.parametrize("either_convolution", ["winograd", "torch"], indirect=True)
+def test_equals_a_plain_loop(device, network, precision, tolerance, either_convolution):
+    assert_equals_a_plain_loop(device, network, precision, tolerance)
+
+
+def test_the_gpus_step_in_tritons_interpreter(monkeypatch):
+    """Half-precision gradients that take their matrices' places, and the Triton update."""
+    if torch.cuda.is_available():
+        pytest.skip("the other tests run it on the GPU")
+    pytest.importorskip("triton")
+    monkeypatch.setattr(train_step, "_LARGE_MATRIX", 16 * 16 * 9)
+    with dk.use_backend("triton"):
+        step = assert_equals_a_plain_loop(
+            "cpu", lambda: random_unet(multipliers=(1,), attention_levels=()), "bf16", 3e-2, 2
+        )
+    assert step._half is step._optimizer.gradient_buffers[0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("either_convolution", ["fused"], indirect=True)
+def test_the_fused_convolutions_are_as_near_to_float32(device, either_convolution, monkeypatch):
+    def state(precision):
+        step = TrainStep(random_unet().to(device), PROCESS, StepConfig(precision))
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            take(step, range(6))
+        return step.state_dict()
+
+    if not train_step.can_fuse(random_unet().to(device), torch.bfloat16):
+        pytest.skip("needs an sm_90 GPU")
+    exact, fused = state("fp32"), state("bf16")
+    monkeypatch.setattr(train_step, "can_fuse", lambda model, dtype: False)
+    plain = state("bf16")
+    assert distance(fused, plain, "exp_avg.") > 0
+    for prefix in ("exp_avg.", "model.", "ema."):
+        assert distance(fused, exact, prefix) < 1.25 * distance(plain, exact, prefix)
+
+
+def assert_equals_a_plain_loop(device, network, precision, tolerance, steps=6):
     model = network().to(device)
     twin, average = copy.deepcopy(model), copy.deepcopy(model)
     config = StepConfig(precision, clip_norm=0.3, weight_decay=0.1, ema_decay=0.3)
     step = TrainStep(model, PROCESS, config)
     optimizer, losses = torch.optim.AdamW(twin.parameters(), weight_decay=0.1), []
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        actual = take(step, range(6))
-        for n in range(6):
+        actual = take(step, range(steps))
+        for n in range(steps):
             images = batch(n).to(device) / 127.5 - 1
             with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
                 losses.append(PROCESS.loss(twin, images, stage=n % 2))
@@ -91,6 +127,7 @@ def test_equals_a_plain_loop(device, network, precision, tolerance):
     assert (
         distance({n: p.data for n, p in averaged.items()}, step.ema_state_dict()) < tolerance / 10
     )
+    return step
 
 
 @pytest.mark.usefixtures("either_convolution")
@@ -127,8 +164,10 @@ def test_tied_and_frozen_matrices_and_weights_changed_between_steps(precision):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.usefixtures("either_convolution")
-def test_gradients_may_overwrite_their_matrices(device, checkpointing, monkeypatch):
+@pytest.mark.parametrize("either_convolution", ["torch", "fused"], indirect=True)
+def test_gradients_may_overwrite_their_matrices(
+    device, checkpointing, either_convolution, monkeypatch
+):
     states = []
     for large in (2**40, 1):
         monkeypatch.setattr(train_step, "_LARGE_MATRIX", large)
@@ -137,6 +176,7 @@ def test_gradients_may_overwrite_their_matrices(device, checkpointing, monkeypat
         step = TrainStep(model, PROCESS, StepConfig("bf16"))
         with torch.backends.cudnn.flags(enabled=True, deterministic=True):
             take(step, range(5), torch.arange(4))
+        assert any(leaf._backward_hooks for leaf in step._leaves.values()) == (large == 1)
         states.append(step.state_dict())
     assert distance(*states, "exp_avg.") <= (0 if device == "cpu" else 1e-2)
 
@@ -202,17 +242,20 @@ def test_labels_are_dropped_at_their_rate():
     assert not labels.any()
 
 
-def test_a_step_reads_nothing_back():
-    class Ops(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            tags.update(op.tags)
-            return op(*args, **(kwargs or {}))
-
-    tags, step = set(), TrainStep(random_unet(classes=4, dropout=0.1), PROCESS, StepConfig("bf16"))
-    with Ops():
-        take(step, range(2), torch.arange(4))
-    assert torch.Tag.pointwise in tags
-    assert torch.Tag.data_dependent_output not in tags
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.usefixtures("either_convolution")
+def test_a_step_reads_nothing_back(precision):
+    watched, unwatched = (
+        TrainStep(random_unet(classes=4, dropout=0.1), PROCESS, StepConfig(precision))
+        for _ in range(2)
+    )
+    with HostReads():
+        losses = take(watched, range(2), torch.arange(4))
+        with pytest.raises(Fault, match="host read"):
+            float(losses[0])
+    take(unwatched, range(2), torch.arange(4))
+    # Other kernels would have rounded otherwise.
+    torch.testing.assert_close(watched.state_dict(), unwatched.state_dict(), rtol=0, atol=0)
 
 
 def test_compiles_once_for_each_stage(monkeypatch):
