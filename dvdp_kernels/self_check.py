@@ -1,26 +1,87 @@
-"""Checks an installed back end against the reference."""
+"""Checks the installed kernels against the reference."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import ops
-from .backends import load, use_backend
+from . import adamw_op, backends, fused_conv, ops, winograd
+from .backends import BackendUnavailable, load, use_backend
+from .fused_conv.reference import moments_of
+from .group_norm_op import group_norm
 from .noise import noise_key
+
+# Rounding, with room in float32 for the GPU's faster logarithm and sine in the noise.
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 3e-2}
+
+
+class Check(NamedTuple):
+    """`run` returns a difference. It raises `BackendUnavailable` if no kernel is meant to run."""
+
+    name: str
+    run: Callable[[], float]
+    tolerance: float = _TOLERANCES[torch.float32]
 
 
 def check_backend(name: str) -> float:
     """The largest difference from the reference over the band ops, on float32 values near 1."""
     device = (load(name).DEVICES or ("cpu",))[0]
     with use_backend("reference"):
-        expected = _run_every_op(device)
+        expected = _band_ops(device)
     with use_backend(name):
-        actual = _run_every_op(device)
+        actual = _band_ops(device)
     return float((actual - expected).abs().max())
 
 
-def _run_every_op(device: str) -> Tensor:
+def kernel_checks(device: torch.device) -> Iterator[Check]:
+    """One check for each op family that has kernels for the CPU, or for `device`."""
+    for name in backends.BACKENDS:
+        yield Check(f"band ops, {name}", partial(_check_band_ops, name))
+    for place in dict.fromkeys((torch.device("cpu"), device)):
+        name = "cpu" if place.type == "cpu" else "triton"
+        for family, results in (("group_norm", _group_norm), ("adamw", _adamw)):
+            yield Check(f"{family}, {name}", partial(_check_family, name, partial(results, place)))
+    for dtype, tolerance in _TOLERANCES.items():
+        kind = str(dtype).removeprefix("torch.")
+        for family, check in (("convolution", _check_convolution), ("attention", _check_attention)):
+            yield Check(f"{family}, cpu, {kind}", partial(check, dtype), tolerance)
+    run = partial(_check_fused_conv, device)
+    yield Check("fused convolution, cuda", run, _TOLERANCES[torch.bfloat16])
+
+
+def _random(device: torch.device | str) -> Callable[..., Tensor]:
     generator = torch.Generator().manual_seed(0)
-    images = torch.randn(2, 2, 3, 8, 32, generator=generator).to(device)
+    return lambda *shape: torch.randn(shape, generator=generator).to(device)
+
+
+def _difference(actual: list[Tensor], expected: list[Tensor]) -> float:
+    """The largest, in units of its tensor's largest value. A NaN stays one."""
+    pairs = zip(actual, expected, strict=True)
+    shares = [((a.double() - e).abs().max() / e.abs().max()).detach() for a, e in pairs]
+    return float(torch.stack(shares).max())
+
+
+def _check_band_ops(name: str) -> float:
+    if name == "cpu":  # Every installation has it.
+        importlib.import_module(f"{backends.__name__}.cpu")
+    return check_backend(name)
+
+
+def _check_family(name: str, results: Callable[[], list[Tensor]]) -> float:
+    with use_backend("reference"):
+        expected = results()
+    try:
+        with use_backend(name):
+            return _difference(results(), expected)
+    except BackendUnavailable as error:
+        raise ImportError(str(error)) from error  # The device is there, so its kernels should be.
+
+
+def _band_ops(device: str) -> Tensor:
+    images = _random(device)(2, 2, 3, 8, 32)
     key, gain = noise_key(0, device=device), (0.5, torch.tensor([0.25, 0.75], device=device))
     results: list[Tensor] = []
     for memory_format in (torch.contiguous_format, torch.channels_last):
@@ -34,3 +95,75 @@ def _run_every_op(device: str) -> Tensor:
             ops.upsample(x, 1.0, 0.5, key=key),
         ]
     return torch.cat([result.flatten() for result in results])
+
+
+def _group_norm(device: torch.device) -> list[Tensor]:
+    random, seed = _random(device), torch.tensor(7, device=device)
+    shapes = {"residual": (2, 16, 6, 6), "skip": (2, 16, 6, 6), "weight": (32,), "scale": (2, 32)}
+    x = random(2, 16, 6, 6).requires_grad_()
+    more = {name: random(*shape).requires_grad_() for name, shape in shapes.items()}
+    y = group_norm(x, 4, silu=True, dropout=0.25, dropout_seed=seed, **more)  # type: ignore[call-overload]
+    return [y, *torch.autograd.grad(y, [x, *more.values()], random(*y.shape))]
+
+
+def _adamw(device: torch.device) -> list[Tensor]:
+    weights, mean, deviation, ema, gradient = _random(device)(5, 2 * adamw_op.ROW)
+    state = adamw_op.State(weights, mean, deviation.square(), ema)
+    gradients = [gradient[: adamw_op.ROW].bfloat16(), gradient[adamw_op.ROW :]]
+    norm = adamw_op.norm(gradients)
+    scalars = (torch.tensor(value, device=device) for value in (3, 2.0, 0.25, False))
+    adamw_op.update(state, gradients, adamw_op.Step(0.1, (0.9, 0.99), 0.1, *scalars))
+    return [norm, *state]
+
+
+def _need_matrix_kernels(dtype: torch.dtype) -> None:
+    winograd.extension.load()
+    if winograd.kernel_for(dtype) is None:
+        raise BackendUnavailable("this processor uses torch's")
+
+
+def _check_convolution(dtype: torch.dtype) -> float:
+    _need_matrix_kernels(dtype)
+    random, actual, expected = _random("cpu"), [], []
+    for scheme in winograd.Scheme:
+        side = 1 if scheme is winograd.Scheme.POINTWISE else 3
+        x = random(2, 16, 6, 6).to(dtype).requires_grad_()
+        weight = random(32, 16, side, side).requires_grad_()
+        layer = winograd.layer_for(weight, dtype, scheme)
+        assert layer is not None
+        ours, theirs = winograd.apply(layer, x, weight), layer.reference(x.float(), weight)
+        grad = random(*ours.shape).to(dtype)
+        actual += [ours, *torch.autograd.grad(ours, (x, weight), grad)]
+        expected += [theirs, *torch.autograd.grad(theirs, (x, weight), grad.float())]
+    return _difference(actual, expected)
+
+
+def _check_attention(dtype: torch.dtype) -> float:
+    _need_matrix_kernels(dtype)
+    qkv = _random("cpu")(2, 32, 3, 2, 16).to(dtype)
+    mixed = torch.nn.functional.scaled_dot_product_attention(*qkv.float().permute(2, 0, 3, 1, 4))
+    actual = winograd.attend(qkv)
+    assert actual is not None
+    return _difference([actual], [mixed.transpose(1, 2).flatten(2)])
+
+
+def _check_fused_conv(device: torch.device) -> float:
+    if reason := fused_conv.why_not(device):
+        raise BackendUnavailable(reason)
+
+    def results() -> list[Tensor]:
+        random, found = _random(device), []
+
+        def image(*shape: int) -> Tensor:
+            return random(*shape).to(torch.bfloat16, memory_format=torch.channels_last)
+
+        # Blocks share the tiles of the first size, and each has several of the second.
+        for samples, side in ((1, 4), (40, 32)):
+            x = image(samples, 128, side, side)
+            norm = fused_conv.Norm((moments_of(x),), 32, 1e-5, *random(2, 128), silu=True)
+            moments = torch.zeros_like(norm.moments[0])
+            call = fused_conv.Call((x,), image(128, 128, 3, 3), random(128), norm=norm)
+            found += [fused_conv.convolve(call._replace(residual=x, moments=moments)), moments]
+        return found
+
+    return _check_family("auto", results)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, modes
-from . import attention
+from . import attention, extension
 from .autograd import Derivatives, apply, gradients_into
 from .extension import available, scratch_bytes
 from .layer import Convolution, Layer, Scheme, fits, freeze
@@ -22,6 +22,7 @@ __all__ = [
     "apply",
     "attend",
     "available",
+    "extension",
     "freeze",
     "gradients_into",
     "kernel_for",
