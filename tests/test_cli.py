@@ -105,6 +105,15 @@ def test_every_number_has_a_limit(dvdp_command, capsys, value):
         assert name in line
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [("", (False, None)), ("--json --device cuda:1", (True, "cuda:1"))],
+)
+def test_the_doctor_gets_its_options(dvdp_command, monkeypatch, options, expected):
+    monkeypatch.setattr("dvdp.doctor.doctor", lambda as_json, device: (as_json, device) == expected)
+    assert dvdp_command(f"doctor {options}") == 0
+
+
 def test_a_failed_allocation_gets_one_line(dvdp_command, monkeypatch, capsys):
     monkeypatch.setattr("dvdp.training.train", lambda **_: torch.empty(2**60, dtype=torch.uint8))
     assert dvdp_command("train data --out run") == 1

@@ -23,6 +23,7 @@ _HEADINGS = {
     "log_every": "logs, previews and checkpoints",
     "eval_every": "evaluation",
 }
+_DEVICE_HELP = "cpu, cuda or cuda:N (default: a GPU if there is one)"
 _EVAL_SETTINGS = ("size", "channels", "layout", "value_range")
 _PLAN_SETTINGS = (
     *("preset", "size", "channels", "layout", "value_range", "vae"),
@@ -134,7 +135,7 @@ def _sampler_options(parser: argparse.ArgumentParser) -> None:
     add("--no-ema", dest="ema", action="store_false", help="use the raw weights")
     add = parser.add_argument_group("hardware").add_argument
     add("--batch-size", metavar="B", type=_up_to(MOST_AT_ONCE), help="images at once, per rank")
-    add("--device", default=None, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--device", default=None, help=_DEVICE_HELP)
     add("--precision", choices=("fp32", "bf16", "fp16"), help="default: bf16 on a GPU, else fp32")
 
 
@@ -252,7 +253,7 @@ def _demo_options(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", type=Path, default=Path("runs/demo"), help="default runs/demo")
     add("--minutes", metavar="X", type=float, default=3.5, help="most time to train (default 3.5)")
     add("--steps", metavar="N", type=int, default=5000, help="most steps (default 5000)")
-    add("--device", default=None, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--device", default=None, help=_DEVICE_HELP)
 
 
 def _demo(options: dict[str, Any]) -> None:
@@ -261,10 +262,16 @@ def _demo(options: dict[str, Any]) -> None:
     demo(**options)
 
 
+def _doctor_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--json", dest="as_json", action="store_true", default=False, help="print one JSON object")
+    add("--device", default=None, help=_DEVICE_HELP)
+
+
 def _doctor(options: dict[str, Any]) -> int:
     from dvdp.doctor import doctor
 
-    return 0 if doctor() else 1
+    return 0 if doctor(**options) else 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -277,14 +284,18 @@ def _parser() -> argparse.ArgumentParser:
         ("eval", _eval, _eval_options, "score a run or its samples against real images"),
         ("export", _export, _export_options, "save a run as a diffusers pipeline"),
         ("demo", _demo, _demo_options, "train on handwritten digits for a few minutes"),
-        ("doctor", _doctor, None, "check each back end, and say why any is missing"),
+        (
+            "doctor",
+            _doctor,
+            _doctor_options,
+            "check the kernels, training and sampling on this machine",
+        ),
     ):
         command = commands.add_parser(
             name, help=summary, description=summary, argument_default=argparse.SUPPRESS
         )
         command.set_defaults(command=run)
-        if add_options:
-            add_options(command)
+        add_options(command)
     return parser
 
 
