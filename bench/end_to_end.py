@@ -2,9 +2,10 @@
 
     python bench/end_to_end.py --out end_to_end.json
 
-On a GPU all rows compile at once, from empty caches, and take turns to be timed. On a CPU they run
-one after another. Rows that an existing file has and this run does not are kept. The exit status
-is 1 if a row failed, and 3 if the limit left some for `--resume`.
+On a GPU all rows compile at once, from empty caches, and take turns to be timed while the others
+are paused. On a CPU they run one after another. Rows that an existing file has and this run
+does not are kept. The exit status is 1 if a row failed, and 3 if the limit left some for
+`--resume`.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import fnmatch
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -29,17 +31,11 @@ import torch
 import dvdp_kernels as dk
 import end_to_end_jobs as jobs
 from end_to_end_report import SIDES, is_finished
-from end_to_end_turns import Turns
-from machine import describe_machine, has_bfloat16
+from end_to_end_turns import Turns, family, send
+from machine import GPU_SIZES, describe_machine, has_bfloat16
 
-# Preset, side and batch. The preset's batch at 1024 would not fit the peer on one GPU.
 SIZES = {
-    "cuda": [
-        ("cifar32", 32, 128),
-        ("celeba64", 64, 128),
-        ("ffhq256", 256, 24),
-        ("ffhq1024", 1024, 2),
-    ],
+    "cuda": GPU_SIZES,
     "cpu": [("cifar32", 32, 32), ("celeba64", 64, 8), ("ffhq256", 256, 2)],
 }
 # What the jobs hold on a GPU while they compile, before they ask for memory.
@@ -67,7 +63,7 @@ def work(side: str, case: jobs.Case, folder: str, results: SimpleQueue) -> None:
             torch.set_num_threads(1)
             card = torch.cuda.get_device_properties(0)
             gigabytes = max(1, card.total_memory // 2**30 - RESIDENT_GIGABYTES)
-        result = getattr(jobs, side)(case, Turns(folder, gigabytes))
+        result = getattr(jobs, side)(case, Turns(folder, gigabytes, os.getppid()))
         software = {"backend": dk.backend_for(case.device), "diffusers": version("diffusers")}
         results.put((case, side, result, describe_machine() | software))
     except Exception:
@@ -122,7 +118,10 @@ def main() -> int:
                 time.sleep(0.1)
                 continue
             process = running.pop((side, case))
-            process.kill()
+            if process.exitcode:  # It may have died with the others paused.
+                send(family(os.getpid()), signal.SIGCONT)
+            if process.is_alive():
+                send(family(process.pid), signal.SIGKILL)
             process.join()
             errors.add(result.get("error"))
             report["machine"] |= machine

@@ -226,10 +226,10 @@ def diffusers(case: Case, turns: Turns) -> Result:
                 warming.enter_context(turns.device(alone=False))
                 return compiled
 
-            run, start = _peer_run(case, torch.channels_last, backend), time.perf_counter()
+            run, start = _peer_run(case, torch.channels_last, backend), turns.clock()
             torch._dynamo.config.error_on_recompile = True
             _warm_up(case, run, 1)
-            result = {"start_s": time.perf_counter() - start - turns.waited}
+            result = {"start_s": turns.clock() - start}
         with turns.device(alone=True):
             result |= _rounds(case, run, case.calls) | _peak(case, run, 1)
             result["graph_skips"] = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

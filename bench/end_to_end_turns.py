@@ -6,23 +6,48 @@ The locks are files, so a process that dies gives its own back.
 import contextlib
 import fcntl
 import os
+import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import psutil
+
+
+def family(pid: int) -> set[psutil.Process]:
+    """A process and its descendants, such as a compiler's workers."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return {process := psutil.Process(pid), *process.children(recursive=True)}
+    return set()
+
+
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 class Turns:
-    def __init__(self, folder: str, gigabytes: int) -> None:
-        self.folder, self.gigabytes = Path(folder), gigabytes
-        self.waited = 0.0
+    """The descendants of the process `leader` are paused while one of them is timed."""
+
+    def __init__(self, folder: str, gigabytes: int, leader: int | None = None) -> None:
+        self.folder, self.gigabytes, self.leader = Path(folder), gigabytes, leader
+        self._pauses, self._waited = self.folder / "pauses", 0.0
+        self._pauses.touch()
+
+    def clock(self) -> float:
+        """Seconds that stand still while this process is paused, or waits for its turn."""
+        paused = sum(map(float, self._pauses.read_text().split()))
+        return time.perf_counter() - paused - self._waited
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        start = self.clock()
+        yield
+        self._waited += self.clock() - start
 
     def _lock(self, stack: contextlib.ExitStack, name: str, mode: int) -> None:
-        file = stack.enter_context((self.folder / name).open("w"))
-        start = time.perf_counter()
-        try:
-            fcntl.flock(file, mode)
-        finally:
-            self.waited += time.perf_counter() - start
+        fcntl.flock(stack.enter_context((self.folder / name).open("w")), mode)
 
     @contextlib.contextmanager
     def memory(self, gigabytes: int) -> Iterator[None]:
@@ -38,17 +63,27 @@ class Turns:
                     if held == wanted:
                         yield
                         return
-            time.sleep(0.2)
-            self.waited += 0.2
+            with self._waiting():
+                time.sleep(0.2)
 
     @contextlib.contextmanager
     def device(self, *, alone: bool) -> Iterator[None]:
-        """Warming up shares the device with others who warm up. Timing has it alone."""
+        """Warming up shares the device with others who warm up. Timing has the machine alone."""
         with contextlib.ExitStack() as stack:
-            self._lock(stack, "device", fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-            # Where that is allowed, the compilers that still run give way to the one being timed.
-            with contextlib.suppress(PermissionError):
-                if alone:
-                    os.nice(-10)
-                    stack.callback(os.nice, 10)
+            with self._waiting():
+                self._lock(stack, "device", fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+            if alone and self.leader:
+                stack.enter_context(self._others_paused(self.leader))
             yield
+
+    @contextlib.contextmanager
+    def _others_paused(self, leader: int) -> Iterator[None]:
+        others = family(leader) - family(os.getpid()) - {psutil.Process(leader)}
+        start = time.perf_counter()
+        send(others, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            with self._pauses.open("a") as file:
+                print(time.perf_counter() - start, file=file)
+            send(others, signal.SIGCONT)

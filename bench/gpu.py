@@ -1,8 +1,8 @@
 """Builds, tests and benchmarks on a GPU machine, offline, and writes the results as JSON.
 
-Each part ends within eight minutes on 16 cores. `ops` runs the GPU tests, compute-sanitizer and
-the op benchmark; `end-to-end` times sampling and training against diffusers, and when run again
-takes the rows that it had no time for.
+Each part ends within eight minutes on 16 cores. `check` runs `dvdp doctor` and the GPU tests. `ops`
+runs compute-sanitizer and the op benchmark. `end-to-end` times sampling and training against
+diffusers, and when run again takes the rows that it had no time for. The default is the first two.
 """
 
 import argparse
@@ -34,6 +34,7 @@ BUILD = [
     "-e",
     ".",
 ]
+ONE_CORE = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 # Each tensor gets an allocation of its own, so that any access outside it is seen.
 SANITIZE = [
     "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
@@ -71,12 +72,19 @@ class Steps:
         return result.returncode == 0
 
 
+def run_check(steps: Steps) -> None:
+    workers = max((os.cpu_count() or 1) - 2, 1)
+    tests = [*PYTEST, "tests", "-m", "gpu and not network", "-n", workers, "--dist", "worksteal"]
+    with ThreadPoolExecutor() as pool:
+        pool.submit(steps.run, "doctor", [sys.executable, "-m", "dvdp", "doctor"], **ONE_CORE)
+        steps.run("tests", tests, **ONE_CORE)
+
+
 def run_ops(steps: Steps, scratch: Path) -> None:
-    """Tests and compilations share the cores; then the benchmark's shards take turns alone."""
+    """The sanitizer and compilers share the cores; then the benchmark's shards take turns."""
     cores, turns = os.cpu_count() or 1, scratch / "turns"
     shards = max(cores * 3 // 4, 1)
-    one_core = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    with ThreadPoolExecutor(shards + 2) as pool, open(turns, "a") as lock:
+    with ThreadPoolExecutor(shards) as pool, open(turns, "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         for shard in range(shards):
             options = [f"--shard={shard}/{shards}", f"--turns={turns}", "--benchmark-quiet"]
@@ -86,15 +94,11 @@ def run_ops(steps: Steps, scratch: Path) -> None:
                 *options,
                 f"--benchmark-json={scratch}/{shard}.json",
             ]
-            pool.submit(steps.run, f"benchmark {shard}", command, 1, **one_core)
-        tests = [*PYTEST, "tests", "-m", "gpu and not network", "-n", max(cores // 3, 1)]
-        checks = [pool.submit(steps.run, "tests", tests, 0.5, **one_core)]
+            pool.submit(steps.run, f"benchmark {shard}", command, 1, **ONE_CORE)
         if shutil.which("compute-sanitizer"):
-            checks.append(pool.submit(steps.run, "sanitizer", SANITIZE, 0.5, **one_core))
+            steps.run("sanitizer", SANITIZE, 0.5, **ONE_CORE)
         else:
             print("compute-sanitizer is not on the PATH, so it does not run")
-        for check in checks:
-            check.result()
         fcntl.flock(lock, fcntl.LOCK_UN)
     if raw_files := [path for path in scratch.glob("*.json") if path.stat().st_size]:
         (steps.out / "ops.json").write_text(condense(raw_files))
@@ -102,7 +106,7 @@ def run_ops(steps: Steps, scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["ops", "end-to-end"], nargs="?", default="ops")
+    parser.add_argument("part", choices=["check", "ops", "end-to-end"], nargs="?")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu"))
     parser.add_argument("--limit", type=float, default=470, help="seconds, after which it stops")
     options = parser.parse_args()
@@ -112,10 +116,12 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     steps = Steps(options.out.resolve(), options.limit)
     if steps.run("build", BUILD):
-        if options.part == "ops":
+        if options.part in (None, "check"):
+            run_check(steps)
+        if options.part in (None, "ops"):
             with tempfile.TemporaryDirectory() as scratch:
                 run_ops(steps, Path(scratch))
-        else:
+        if options.part == "end-to-end":
             limit = int(steps.deadline - time.monotonic()) - 15
             script = [
                 "bench/end_to_end.py",
@@ -127,7 +133,9 @@ def main() -> None:
             ]
             steps.run("end to end", [sys.executable, *script])
     report = {"machine": machine, "steps": steps.outcomes}
-    (steps.out / f"{options.part}-checks.json").write_text(json.dumps(report, indent=1) + "\n")
+    (steps.out / f"{options.part or 'ops'}-checks.json").write_text(
+        json.dumps(report, indent=1) + "\n"
+    )
     sys.exit(not all(outcome["passed"] for outcome in steps.outcomes.values()))
 
 

@@ -8,6 +8,14 @@ from typing import Any
 
 import torch
 
+# Preset, side and batch. The preset's batch at 1024 would not fit diffusers on one GPU.
+GPU_SIZES = [
+    ("cifar32", 32, 128),
+    ("celeba64", 64, 128),
+    ("ffhq256", 256, 24),
+    ("ffhq1024", 1024, 2),
+]
+
 
 def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -45,6 +45,23 @@ def test_memory_is_not_promised_twice(tmp_path):
     assert order == ["first", "second"]
 
 
+def test_other_jobs_stand_still_while_one_is_timed(tmp_path):
+    script = (
+        "import os, subprocess, sys, time, psutil\n"
+        "from end_to_end_turns import Turns\n"
+        "other = psutil.Popen(['sleep', '30'])\n"
+        "if os.fork():\n"
+        "    os.wait(), other.kill(), sys.exit()\n"
+        "turns = Turns(sys.argv[1], 1, os.getppid())\n"
+        "with turns.device(alone=True):\n"
+        "    time.sleep(0.2), print(other.status())\n"
+        "print(other.status(), flush=True)\n"
+    )
+    command = [sys.executable, "-c", script, tmp_path]
+    during, after = subprocess.check_output(command, cwd=report.ROOT / "bench", text=True).split()
+    assert during == "stopped" != after
+
+
 def test_the_page_shows_the_stored_results(tmp_path):
     page = shutil.copy(report.PAGE, tmp_path / "speed.md")
     report.write(page)
