@@ -160,7 +160,7 @@ def _check_fused_conv(device: torch.device) -> float:
         # Blocks share the tiles of the first size, and each has several of the second.
         for samples, side in ((1, 4), (40, 32)):
             x = image(samples, 128, side, side)
-            norm = fused_conv.Norm((moments_of(x),), 32, 1e-5, *random(2, 128), silu=True)
+            norm = fused_conv.Norm((moments_of(x),), 32, 1e-5, random(128), random(128), silu=True)
             moments = torch.zeros_like(norm.moments[0])
             call = fused_conv.Call((x,), image(128, 128, 3, 3), random(128), norm=norm)
             found += [fused_conv.convolve(call._replace(residual=x, moments=moments)), moments]

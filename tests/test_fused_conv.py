@@ -114,18 +114,13 @@ def test_every_tiling_is_right_and_repeats(device, name, samples, sides, monkeyp
     from dvdp_kernels.fused_conv import hopper
 
     torch.manual_seed(0)
-    call, choices = a_call(samples, sides, *LAYERS[name], device=device), []
-    expected = by_torch(call)
-
-    def choose(geometry, work, processors):
-        choices[:] = choices or [*plan.tilings(geometry, len(work), processors), None]
-        return choices[0]
-
-    monkeypatch.setattr(hopper, "_plan", hopper._plan.__wrapped__)
-    monkeypatch.setattr(hopper, "choose_tiling", choose)
-    while choices != [None]:
+    call = a_call(samples, sides, *LAYERS[name], device=device)
+    expected, layer = by_torch(call), hopper.Layer.of(call)
+    processors = torch.cuda.get_device_properties(0).multi_processor_count
+    convolve = hopper.convolve
+    for tiling in plan.tilings(layer.geometry, len(layer.products()), processors):
+        monkeypatch.setattr(hopper, "convolve", partial(convolve, tiling=tiling))
         assert torch.equal(assert_right(call, expected), fused_conv.convolve(call, overlap=True))
-        choices.pop(0)
 
 
 def follow_plan(call, splits):

@@ -28,7 +28,7 @@ def apply(
     """
     if not torch.is_grad_enabled():
         return dispatch.convolve(call, overlap=overlap), _entered(call)
-    x, skip = (*call.inputs, None)[:2]
+    x, skip = call.inputs[0], call.inputs[1] if call.inputs[1:] else None
     tables = [None] * 4 if call.norm is None else call.norm.operands(x)[4:8]
     tensors = (x, skip, owed_bias, *tables, call.weight, entered, call.bypass_weight)
     return _Convolve.apply(call, overlap, *tensors)  # type: ignore[no-any-return]
@@ -104,7 +104,8 @@ class _Convolve(torch.autograd.Function):
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
         operands, (statistics, weight, bypass_weight, *bypass) = Operands(*saved[:9]), saved[9:]
         x, resampling = operands.x, ctx.resampling
-        grad, found = ready_image(grad, x.dtype), [None] * 7
+        grad = ready_image(grad, x.dtype)
+        found: list[Any] = [None] * 7
         if statistics is None:
             y, found[0] = x, _of_input(grad, x, weight, resampling) if needed[0] else None
         else:

@@ -1,7 +1,7 @@
 """The CUDA back end of the fused convolution, for sm_90."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,40 +18,51 @@ def probe() -> None:
     _extension.probe()
 
 
-def choose_tiling(geometry: plan.Geometry, work: plan.Products, processors: int) -> plan.Tiling:
-    choices = plan.tilings(geometry, len(work), processors)
-    return min(choices, key=functools.partial(plan.cycles, geometry, work))
+class Layer(NamedTuple):
+    """All of a call that its plan depends on."""
+
+    geometry: plan.Geometry
+    channels: tuple[int, ...]
+    side: int
+    normalised: bool
+
+    @classmethod
+    def of(cls, call: Call) -> "Layer":
+        (samples, outputs, height, width), (down, up) = call.shape, call.resampling.value
+        sources = (*_two(call.inputs), *_two(call.bypass))
+        return cls(
+            plan.Geometry(samples, height // up, width // up, outputs, down, up),
+            tuple(0 if source is None else source.shape[1] for source in sources),
+            call.weight.shape[2],
+            call.norm is not None,
+        )
+
+    def products(self, splits: int = 1) -> plan.Products:
+        resampling = Resampling(self.geometry[-2:])
+        return plan.products(self.channels, resampling, self.side, self.normalised, splits)
 
 
 @functools.lru_cache(4096)
-def _plan(
-    geometry: plan.Geometry, channels: tuple[int, ...], side: int, normalised: bool, device: int
-) -> Any:
-    layer = channels, Resampling(geometry[-2:]), side, normalised
+def _plan(layer: Layer, device: int, tiling: plan.Tiling | None) -> Any:
     processors = torch.cuda.get_device_properties(device).multi_processor_count
-    tiling = choose_tiling(geometry, plan.products(*layer, 1), processors)
-    return _extension.Plan(
-        geometry, channels, side * side, tiling, plan.products(*layer, tiling.splits)
-    )
+    tiling = tiling or plan.choose_tiling(layer.geometry, layer.products(), processors)
+    work = layer.products(tiling.splits)
+    return _extension.Plan(layer.geometry, layer.channels, layer.side**2, tiling, work)
 
 
 def _two(tensors: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
     return (*tensors, None, None)[:2]
 
 
-def convolve(call: Call, out: Tensor, overlap: bool) -> None:
-    (samples, outputs, height, width), device = out.shape, out.device.index
-    in_step, out_step = call.resampling.value
-    geometry = samples, height // out_step, width // out_step, outputs, in_step, out_step
+def convolve(call: Call, out: Tensor, overlap: bool, tiling: plan.Tiling | None = None) -> None:
     sources, norm = (*_two(call.inputs), *_two(call.bypass)), call.norm or _NO_NORM
-    channels = tuple(0 if source is None else source.shape[1] for source in sources)
+    device = out.device.index
     tensors = (
         *(call.weight, call.bypass_weight, *sources, call.bias, call.residual, out, call.moments),
         *(*_two(norm.moments), norm.weight, norm.bias, norm.scale, norm.shift),
         *(norm.dropout_seed, norm.statistics),
     )
-    side, normalised = call.weight.shape[2], call.norm is not None
-    _plan(plan.Geometry(*geometry), channels, side, normalised, device).launch(
+    _plan(Layer.of(call), device, tiling).launch(
         [0 if tensor is None else tensor.data_ptr() for tensor in tensors],
         *(0 if table is None else table.stride(0) for table in (norm.scale, norm.shift)),
         call.weight.shape[1] // norm.groups,

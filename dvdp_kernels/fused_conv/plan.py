@@ -16,6 +16,22 @@ MOST_CHANNELS = 20 * CHUNK
 # The rows and strips of the tiles that are compiled. Only the first is too large to be split.
 TILES = ((16, 2), (8, 2), (4, 4), (2, 8), (4, 2), (4, 1))
 _MOST_SPLITS = 8
+# Microseconds for each unit of `loads`, as bench/fused_conv_tiles.py fits them.
+COSTS = {
+    "products": 0.017,
+    "taps": 0.05,
+    "taps of all blocks": 0.04,
+    "halos": 0.01,
+    "strips": 0.05,
+    "tiles": 0.3,
+    "first halo": 0.04,
+    "last store": 0.05,
+    "cluster": 0.6,
+    "cluster's blocks": 0.02,
+    "cluster's sums": 0.1,
+    "crowding": 2.0,
+    "overcrowding": 0.2,
+}
 
 
 class Geometry(NamedTuple):
@@ -113,9 +129,38 @@ def tilings(geometry: Geometry, chunks: int, processors: int) -> list[Tiling]:
     return found
 
 
-def cycles(geometry: Geometry, work: Products, tiling: Tiling) -> float:
-    pixels, chunks = 8 * tiling.rows * tiling.strips, -(-len(work) // tiling.splits)
+def loads(geometry: Geometry, work: Products, tiling: Tiling, processors: int) -> dict[str, float]:
+    """What the time of a call is proportional to, as far as it depends on the tiling."""
+    rows, strips, splits, blocks = tiling
+    waves = -(-count_tiles(geometry, rows, strips) // blocks)
+    chunks, halo = -(-len(work) // splits), (rows + 2) * strips
     taps = sum(len(taps) for _, taps in work) / len(work) * chunks
-    waves = -(-count_tiles(geometry, tiling.rows, tiling.strips) // tiling.blocks)
-    tile = max(taps * max(4 * pixels, 320), chunks * (1200 + 8 * pixels))
-    return waves * tile + 16 * pixels + (tiling.splits > 1) * (1000 + 8 * pixels)
+    busy, shared = blocks * splits / processors, splits > 1
+    return {
+        "products": waves * taps * rows * strips,
+        "taps": waves * taps,
+        "taps of all blocks": waves * taps * busy,
+        "halos": waves * chunks * halo,
+        "strips": waves * chunks * strips,
+        "tiles": waves,
+        "first halo": halo * work[0][0].normalised,
+        "last store": rows * strips,
+        "cluster": shared,
+        "cluster's blocks": splits,
+        "cluster's sums": shared * rows * strips / splits,
+        # The next kernel fetches its first matrices early only on processors that are free.
+        "crowding": min(max(busy - 0.5, 0), 0.5),
+        # A cluster needs its processors in one partition of the chip, so some stay unused.
+        "overcrowding": (splits > 2 and busy > 0.91) * taps,
+    }
+
+
+def microseconds(geometry: Geometry, work: Products, tiling: Tiling, processors: int) -> float:
+    found = loads(geometry, work, tiling, processors)
+    return sum(COSTS[name] * load for name, load in found.items())
+
+
+def choose_tiling(geometry: Geometry, work: Products, processors: int) -> Tiling:
+    """By a model, since timing the choices would cost each user seconds, and repeatability."""
+    choices = tilings(geometry, len(work), processors)
+    return min(choices, key=lambda tiling: microseconds(geometry, work, tiling, processors))

@@ -64,13 +64,13 @@ def _network() -> UNet:
         torch.default_generator.manual_seed(0)
         network = UNet(config)
         for parameter in network.parameters():
-            parameter += 0.03 * torch.randn_like(parameter)
+            parameter.add_(torch.randn_like(parameter), alpha=0.03)
     return network
 
 
 def _run(device: torch.device) -> dict[str, Tensor]:
     pixels = np.random.default_rng(0).integers(0, 256, (8, 16, 16, 3), np.uint8)
-    settings = _SETTINGS | {"device": str(device)}
+    settings: dict[str, Any] = _SETTINGS | {"device": str(device)}
     with TemporaryDirectory(prefix="dvdp-doctor-") as scratch, redirect_stderr(io.StringIO()):
         data, folder = f"{scratch}/data.npz", RunFolder(f"{scratch}/run")
         np.savez(data, images=pixels, labels=np.arange(len(pixels)) % 2)

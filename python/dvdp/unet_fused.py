@@ -37,6 +37,11 @@ def can_fuse(model: UNet, dtype: torch.dtype) -> bool:
 class FusedWeights(Weights):
     """A stream's `x` is a finished sum. Its `bias` is in there, and only waits for its gradient."""
 
+    # Of the call in progress: room for moments, those of each image, and what a pair stands for.
+    _zeros: Tensor
+    _moments: WeakTensorKeyDictionary
+    _parts: WeakTensorKeyDictionary
+
     def use(self, model: UNet) -> Self:
         layers = [layer for _, layer in model.named_modules(remove_duplicate=False)]
         sizes = [layer.out_channels for layer in layers if isinstance(layer, nn.Conv2d)]
@@ -72,9 +77,8 @@ class FusedWeights(Weights):
 
     def _weight_and_bias(self, layer: Any) -> tuple[Tensor, Tensor]:
         if layer is self._head:
-            return self.derive(self._more_outputs, layer.weight), self.derive(
-                self._more_outputs, layer.bias
-            )
+            weight, bias = (self.derive(self._more_outputs, p) for p in layer.parameters())
+            return weight, bias
         if isinstance(layer, nn.Linear):
             return self.cast(layer.weight)[..., None, None], self.derive(self._widen, layer.bias)
         return self.cast(layer.weight), self.read(layer.bias)
