@@ -12,7 +12,7 @@ from dvdp.ranks import Ranks
 from dvdp.run_folder import RunFolder
 from dvdp.training_data import data_facts, prepare_data
 from image_files import as_floats, write_files
-from small_runs import SMALL, random_images, small_config, train_small
+from small_runs import SMALL, random_images, small_config, train_small, write_classes
 
 GREY = (np.arange(4 * 64).reshape(4, 8, 8) * 7 % 256).astype(np.uint8)
 
@@ -146,3 +146,18 @@ def test_new_data_keeps_the_numbers_of_an_earlier_runs_classes(tmp_path):
     stored = Description(small_config(), {}, (3, 8, 8), ("0", "1", "10", "2"), facts)
     images, _ = started(numerals(tmp_path / "data"), tmp_path, stored, new_data=True)
     assert (images.classes, images.labels.tolist()) == (stored.classes, [0, 1, 2, 3])
+
+
+def test_a_stray_lock_hides_no_class_and_previews_are_no_class(tmp_path):
+    data = write_classes(tmp_path / "data")
+    train_small(data, data / "run", steps=1, preview_every=1)
+    (data / "cat" / ".dvdp-run").touch()
+    assert started(data, tmp_path)[0].classes == ("cat", "dog")
+    for path in (data / "run").iterdir():  # as 0.3.0 left a run that was started in its data
+        path.rename(data / path.name)
+    assert started(data, tmp_path)[0].classes == ("cat", "dog")
+
+
+def test_a_run_trains_on_whatever_its_range_gives(tmp_path):
+    images = np.random.default_rng(0).uniform(1, 9, (4, 8, 8)).astype(np.float32)
+    assert train_small(images, tmp_path, steps=1, value_range=(0, 1)).step == 1

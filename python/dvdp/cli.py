@@ -24,7 +24,6 @@ _HEADINGS = {
     "eval_every": "evaluation",
 }
 _DEVICE_HELP = "cpu, cuda or cuda:N (default: a GPU if there is one)"
-_EVAL_SETTINGS = ("size", "channels", "layout", "value_range")
 _PLAN_SETTINGS = (
     *("preset", "size", "channels", "layout", "value_range", "vae"),
     *("turning_points", "attenuation", "lambda_min", "noise_adaptation"),
@@ -171,7 +170,11 @@ def _eval_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s SAMPLES REFERENCE [options]"
     add = parser.add_argument
     add("samples", metavar="SAMPLES", help="a run or checkpoint, or images like REFERENCE")
-    add("reference", metavar="REFERENCE", help="a folder of images, or a .zip, .npy or .npz file")
+    add(
+        "reference",
+        metavar="REFERENCE",
+        help="a folder of images, a .zip, .npy or .npz file, or an .npz of mu and sigma",
+    )
     add("--json", action="store_true", help="print one JSON object")
     add(
         "--features",
@@ -183,22 +186,20 @@ def _eval_options(parser: argparse.ArgumentParser) -> None:
         "--count",
         metavar="N",
         type=_IMAGE_COUNT,
-        help="samples (default: all, or as the reference)",
+        help="samples (default: all; from a run, as the reference, or 50,000 against statistics)",
     )
     add("--reference-count", metavar="N", type=_IMAGE_COUNT, help="reference images (default: all)")
     add = parser.add_argument_group("likelihood of a run").add_argument
     add("--bound", action="store_true", help="add the variational bound, in bits per dimension")
     add("--bound-count", metavar="N", type=_IMAGE_COUNT, help="on this many images (default 1000)")
     add("--bound-steps", metavar="N", type=_CALL_COUNT, help="network calls on each (default 100)")
-    _setting_options(parser, _EVAL_SETTINGS)
+    _setting_options(parser, ("size", "channels", "layout", "value_range"))
     _sampler_options(parser)
 
 
 def _eval(options: dict[str, Any]) -> None:
     from dvdp.evaluation import describe, evaluate
 
-    # `evaluate` does not hold these to their limits.
-    TrainConfig.from_preset(**{name: options[name] for name in _EVAL_SETTINGS if name in options})
     as_json = options.pop("json", False)
     if options.get("features") == "none":
         options["features"] = None

@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from dvdp.image_input import SUFFIXES
+from dvdp.image_input import FIRST_SUFFIXES, SUFFIXES
 from dvdp.progress import say
-from dvdp.run_folder import LOCK_NAME
+from dvdp.run_folder import LOCK_NAME, RunFolder
 
 _UTF8_FLAG = 0x800
 _LABEL_FILE = "dataset.json"
@@ -38,8 +38,9 @@ def member_start(file: BinaryIO, header_offset: int) -> int:
 class Listing:
     """Names of image files in a stable order, packed: millions of objects would take gigabytes."""
 
-    def __init__(self, root: Path, suffixes: tuple[str, ...] = SUFFIXES) -> None:
-        self.root, self._suffixes = root, suffixes
+    def __init__(self, root: Path, first_rules: bool = False) -> None:
+        self.root, self._first_rules = root, first_rules
+        self._suffixes = suffixes = FIRST_SUFFIXES if first_rules else SUFFIXES
         self.label_file: tuple[str, list[int]] | None = None  # its name and facts
         self._others: Counter[str] = Counter()
         self._names, self._ends, self._facts = bytearray(), array("q", [0]), array("q")
@@ -98,9 +99,8 @@ class FolderListing(Listing):
         return self._walk(self.root, "", frozenset())
 
     def _walk(self, folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple]:
-        # A link may lead back up, and a run kept among the images has previews.
-        if folder.resolve() in above or (prefix and (folder / LOCK_NAME).exists()):
-            return
+        if folder.resolve() in above or (prefix and self._belongs_to_a_run(folder)):
+            return  # A link has led back up, or these are a run's previews.
         for name in sorted(os.listdir(folder), key=normalised):
             path = os.path.join(folder, name)
             if _hidden(name):
@@ -115,6 +115,11 @@ class FolderListing(Listing):
                     yield prefix + name, status.st_size, status.st_mtime_ns
             except OSError as error:
                 say(f"skipping {path}: {error.strerror}")
+
+    def _belongs_to_a_run(self, folder: Path) -> bool:
+        if (folder / LOCK_NAME).exists():  # A lock alone is what a killed start leaves.
+            return self._first_rules or RunFolder(folder).description.exists()
+        return folder == RunFolder(folder.parent).previews and (folder.parent / LOCK_NAME).exists()
 
     def read(self, name: str, facts: Sequence[int]) -> bytes:
         with open(os.path.join(self.root, name), "rb") as file:

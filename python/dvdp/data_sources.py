@@ -15,7 +15,6 @@ from dvdp.data_arrays import ArrayImages, StoredArray, as_numpy, image_size, npz
 from dvdp.data_datasets import DatasetImages, item_size
 from dvdp.data_files import FileImages
 from dvdp.data_listings import FolderListing, ZipListing
-from dvdp.image_input import FIRST_SUFFIXES, SUFFIXES
 
 
 def is_path(data: Any) -> bool:
@@ -70,8 +69,7 @@ def _open_path(path: Path, config: TrainConfig, cache: Path, reading: Reading) -
         return ArrayImages(array, labels, config, reading)
     if suffix != ".zip" and not path.is_dir():
         raise ValueError(f"{path} is not a folder, or a .zip, .npy or .npz file")
-    suffixes = FIRST_SUFFIXES if reading.first_rules else SUFFIXES
-    listing = (ZipListing if suffix else FolderListing)(path, suffixes)
+    listing = (ZipListing if suffix else FolderListing)(path, reading.first_rules)
     return FileImages(listing, config, reading, cache, _cache_bytes(config, cache))
 
 

@@ -113,7 +113,7 @@ def evaluate(
             raise ValueError(f"{name} must be at least 1, got {value}")
     reading = {"size": size, "channels": channels, "layout": layout, "value_range": value_range}
     given: dict[str, Any] = {name: v for name, v in reading.items() if v is not None}
-    config = TrainConfig(conditional=False, **given)
+    config = TrainConfig.from_preset(conditional=False, **given)
 
     if (no_images := only_statistics(reference)) and (bound or reference_count):
         option = "bound" if bound else "reference_count"

@@ -169,11 +169,16 @@ def _network_for(checkpoint: Checkpoint, given: nn.Module | None) -> nn.Module:
         check_same_network(stored, describe_network(model))
         return model
     model = rebuild_network(stored)
+    check_rebuilt(checkpoint, model)
+    return model
+
+
+def check_rebuilt(checkpoint: Checkpoint, model: nn.Module) -> None:
+    """Formats 1 and 2 describe a changed network as the stock one."""
     try:
         checkpoint.check_fits(model)
     except ValueError as error:
         raise ValueError(f"{error}, so the run has a changed network: {PASS_MODEL}") from error
-    return model
 
 
 def load_run(

@@ -32,7 +32,7 @@ from dvdp.process import Process
 from dvdp.progress import say
 from dvdp.ranks import Ranks, carried_device, join_ranks
 from dvdp.run_folder import RunFolder
-from dvdp.runs import Run, load_run
+from dvdp.runs import Run, check_rebuilt, load_run
 from dvdp.train_step import StepConfig
 from dvdp.training_data import data_facts, implied_by_data, prepare_data
 from dvdp.training_log import read_log
@@ -85,6 +85,7 @@ def train(
         seed_torch(chosen.seed, Stream.WEIGHTS)
         images, vae, judge = prepare_data(data, chosen, folder, ranks, stored, new_data)
         seed_torch(chosen.seed, Stream.WEIGHTS)
+        rebuilt = model is None
         if model is None and stored and (checkpoint or stored.network["kind"] == "custom"):
             model = _rebuilt(stored, chosen)
         elif model is None:
@@ -97,6 +98,7 @@ def train(
         if checkpoint:
             continued = partial(_continued, checkpoint, description, folder, new_data)
             checkpoint = ranks.from_leader(continued)
+            check_rebuilt(checkpoint, model) if rebuilt else checkpoint.check_fits(model)
         loop = TrainingLoop(folder, description, model, vae, ranks, checkpoint, judge)
         if stored is None:
             ranks.from_leader(lambda: folder.write_description(description))

@@ -50,9 +50,9 @@ class TrainingLoop:
         if config.activation_checkpointing:
             checkpoint_activations(model)
         step_config = config.part(StepConfig, precision=self.precision)
+        self.process.adopt(model)  # The readers have checked the range, by the rules of this run.
         self.train_step = TrainStep(model.to(ranks.device), self.process, step_config)
         if checkpoint:
-            checkpoint.check_fits(model)
             self.train_step.load_state_dict(checkpoint.tensors())
         self.step = self.first_step = self.saved_step = checkpoint.step if checkpoint else 0
         watched = checkpoint.loss_watch if checkpoint else None
