@@ -7,8 +7,7 @@ namespace {
 
 template <class Element, class Layout>
 __global__ void __launch_bounds__(kThreads, 1) conv_kernel(const __grid_constant__ Conv conv) {
-  extern __shared__ __align__(1024) uint8_t memory[];
-  Layout& shared = *reinterpret_cast<Layout*>(memory);
+  Layout& shared = *reinterpret_cast<Layout*>(shared_memory());
   const int multipliers = conv.out_channels > 64 ? 2 : 1;
   let_next_kernel_start();
   if (threadIdx.x < 2 * Layout::kStages) {

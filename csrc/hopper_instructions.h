@@ -1,4 +1,5 @@
 // The Hopper instructions that CUDA C++ has no function for. Addresses are in shared memory.
+// tests/hopper_on_host has a twin of this file.
 #pragma once
 
 #include <cuda.h>
@@ -11,6 +12,17 @@
 #define DVDP_DEVICE __device__ __forceinline__
 
 namespace dvdp::hopper {
+
+DVDP_DEVICE uint8_t* shared_memory() {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  return memory;
+}
+
+DVDP_DEVICE uint32_t address(const void* shared) { return __cvta_generic_to_shared(shared); }
+
+DVDP_DEVICE void idle(uint32_t cycles) {
+  for (const uint32_t start = clock(); uint32_t(clock()) - start < cycles;) continue;
+}
 
 // ---- Between kernels ----
 
@@ -137,12 +149,6 @@ DVDP_DEVICE uint32_t narrow(float low, float high) {
 }
 
 // ---- Tensor cores ----
-
-// A matrix of 128-byte rows, whose 16-byte pieces are swizzled by their address. Each run of
-// 8 rows is contiguous, and `run_stride` bytes from the next. `start` is in units of 16 bytes.
-DVDP_DEVICE uint64_t describe(uint32_t start, uint32_t run_stride) {
-  return uint64_t{1} << 62 | uint64_t{run_stride / 16} << 32 | start;
-}
 
 DVDP_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 

@@ -124,7 +124,7 @@ class Plan {
 
 PYBIND11_MODULE(_hopper, module) {
   using namespace dvdp::hopper;
-  py::class_<Plan>(module, "Plan")
+  py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init<Numbers<6>, Numbers<4>, int, Numbers<4>,
                     const std::vector<std::pair<Numbers<7>, std::vector<Numbers<5>>>>&>())
       .def("set_lead", &Plan::set_lead)

@@ -32,7 +32,11 @@ struct alignas(1024) Shared {
   uint64_t matrix_ready[2][kStages], halo_ready[kHalos], halo_free[kHalos];
 };
 
-DVDP_DEVICE uint32_t address(const void* shared) { return __cvta_generic_to_shared(shared); }
+// A matrix of 128-byte rows, whose 16-byte pieces are swizzled by their address. Each run of
+// 8 rows is contiguous, and `run_stride` bytes from the next. `start` is in units of 16 bytes.
+DVDP_DEVICE uint64_t describe(uint32_t start, uint32_t run_stride) {
+  return uint64_t{1} << 62 | uint64_t{run_stride / 16} << 32 | start;
+}
 
 // A place in a ring of buffers, and the parity of the lap.
 template <int Size>

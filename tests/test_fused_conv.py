@@ -3,6 +3,7 @@
 import importlib.util
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import hopper_on_host
 from dvdp_kernels import fused_conv
-from dvdp_kernels.fused_conv import Call, Norm, Resampling, plan
+from dvdp_kernels.fused_conv import Call, Norm, Resampling, dispatch, hopper, plan
 from dvdp_kernels.fused_conv.reference import moments_of
 from dvdp_kernels.group_norm_op.reference import evaluate
 from offline_compiler import cuobjdump
@@ -111,8 +113,6 @@ def test_equals_torchs_layers(device, name, dtype):
 )
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_tiling_is_right_and_repeats(device, name, samples, sides, monkeypatch):
-    from dvdp_kernels.fused_conv import hopper
-
     torch.manual_seed(0)
     call = a_call(samples, sides, *LAYERS[name], device=device)
     expected, layer = by_torch(call), hopper.Layer.of(call)
@@ -121,6 +121,40 @@ def test_every_tiling_is_right_and_repeats(device, name, samples, sides, monkeyp
     for tiling in plan.tilings(layer.geometry, len(layer.products()), processors):
         monkeypatch.setattr(hopper, "convolve", partial(convolve, tiling=tiling))
         assert torch.equal(assert_right(call, expected), fused_conv.convolve(call, overlap=True))
+
+
+@pytest.fixture(scope="module")
+def host_module(tmp_path_factory):
+    return hopper_on_host.build(tmp_path_factory.mktemp("hopper"))
+
+
+@pytest.fixture
+def on_host(host_module, monkeypatch):
+    """Returns a function that sends calls to the kernel's source on the CPU, in one tiling."""
+    processors = SimpleNamespace(multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: processors)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
+    monkeypatch.setattr(hopper, "extension", lambda: host_module)
+    monkeypatch.setattr(hopper, "_plan", hopper._plan.__wrapped__)
+    monkeypatch.setattr(dispatch, "serves", lambda device, dtype: True)
+    convolve = hopper.convolve
+    return lambda tiling: monkeypatch.setattr(hopper, "convolve", partial(convolve, tiling=tiling))
+
+
+def test_the_kernels_source_on_the_host(on_host):
+    """Each kind of layer meets three of the tiles. One block takes them all, or several each."""
+    torch.manual_seed(0)
+    for number, layer in enumerate(LAYERS.values()):
+        for turn in range(3):
+            rows, strips = plan.TILES[(number + 2 * turn) % len(plan.TILES)]
+            call = a_call(*((2, (rows + 1, 3)), (1, (2, 9)), (3, (1, 1)))[turn], *layer)
+            found = hopper.Layer.of(call)
+            splits = min(1 if rows == 16 else 1 + turn**2, len(found.products()))
+            tiles = plan.count_tiles(found.geometry, rows, strips)
+            on_host(plan.Tiling(rows, strips, splits, tiles if splits > 1 else 1))
+            assert_right(call, by_torch(call))
+    on_host(None)
+    assert_drops_as_group_norm("cpu", (5, 9))
 
 
 def follow_plan(call, splits):
@@ -203,8 +237,12 @@ def test_the_kernels_neither_spill_nor_wait_for_each_product():
 
 
 def test_dropout_and_statistics_are_those_of_group_norm(device):
+    assert_drops_as_group_norm(device, (19, 10))
+
+
+def assert_drops_as_group_norm(device, sides):
     torch.manual_seed(0)
-    call = a_call(3, (19, 10), *LAYERS["skip"], device=device)
+    call = a_call(3, sides, *LAYERS["skip"], device=device)
     seed, statistics = (
         torch.tensor(-(2**40) - 5, device=device),
         torch.empty(3, 2, 384, device=device),

@@ -1,14 +1,12 @@
 """Runs the kernel where there is one, and else the reference."""
 
 import functools
-import importlib
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from .. import backends
-from . import reference
+from . import hopper, reference
 from .operands import Call, check
 
 
@@ -20,7 +18,7 @@ def convolve(call: Call, *, overlap: bool = False) -> Tensor:
     check(call)
     x = call.inputs[0]
     out = torch.empty(call.shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-    backend = _hopper() if serves(x.device, x.dtype) else reference
+    backend = hopper if serves(x.device, x.dtype) else reference
     backend.convolve(call, out, overlap)
     return out
 
@@ -39,12 +37,7 @@ def why_not(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
         return "it needs an sm_90 GPU"
     try:
-        _hopper().probe()
+        hopper.extension().probe()
     except (ImportError, RuntimeError) as error:
         return str(error)
     return None
-
-
-@functools.cache
-def _hopper() -> ModuleType:
-    return importlib.import_module(f"{__package__}.hopper")

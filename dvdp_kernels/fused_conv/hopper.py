@@ -10,12 +10,12 @@ from ..backends import native
 from . import plan
 from .operands import Call, Norm, Resampling
 
-_extension = native.load_extension("_hopper", "it needs nvcc 12.3 or later")
 _NO_NORM = Norm((), 1, 0.0, None, None)  # type: ignore[arg-type]
 
 
-def probe() -> None:
-    _extension.probe()
+@functools.cache
+def extension() -> Any:
+    return native.load_extension("_hopper", "it needs nvcc 12.3 or later")
 
 
 class Layer(NamedTuple):
@@ -47,7 +47,7 @@ def _plan(layer: Layer, device: int, tiling: plan.Tiling | None) -> Any:
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     tiling = tiling or plan.choose_tiling(layer.geometry, layer.products(), processors)
     work = layer.products(tiling.splits)
-    return _extension.Plan(layer.geometry, layer.channels, layer.side**2, tiling, work)
+    return extension().Plan(layer.geometry, layer.channels, layer.side**2, tiling, work)
 
 
 def _two(tensors: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
@@ -56,7 +56,7 @@ def _two(tensors: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
 
 def convolve(call: Call, out: Tensor, overlap: bool, tiling: plan.Tiling | None = None) -> None:
     sources, norm = (*_two(call.inputs), *_two(call.bypass)), call.norm or _NO_NORM
-    device = out.device.index
+    device = out.device.index or 0
     tensors = (
         *(call.weight, call.bypass_weight, *sources, call.bias, call.residual, out, call.moments),
         *(*_two(norm.moments), norm.weight, norm.bias, norm.scale, norm.shift),
