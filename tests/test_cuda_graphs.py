@@ -93,22 +93,10 @@ def test_garbage_graphs_wait_for_the_end_of_a_capture():
     assert gc.isenabled()
 
 
-def use_one_workspace_for_all(monkeypatch):
-    """Captures after a warm-up on the same stream, and leaves cuBLAS's workspaces to torch."""
-    warm_up = Graphs._warm_up
-
-    def on_the_side(self, *arguments):
-        with torch.cuda.stream(cuda_graphs._side_stream(self._device)):
-            return warm_up(self, *arguments)
-
-    monkeypatch.setattr(Graphs, "_warm_up", on_the_side)
-    monkeypatch.setattr(cuda_graphs, "_own_workspaces", nullcontext)
-
-
 @pytest.mark.parametrize("version", TORCH_VERSIONS)
 def test_a_shared_workspace_is_caught_at_the_first_preview(version, tmp_path, monkeypatch):
     outcome = pytest.raises(Fault, match="workspace") if version >= (2, 12) else nullcontext()
-    use_one_workspace_for_all(monkeypatch)
+    monkeypatch.setattr(cuda_graphs, "_own_workspaces", nullcontext)
     with stand_in(version) as device, outcome:
         train_small(random_images(8), tmp_path, steps=5, preview_every=4)
     assert device.replays

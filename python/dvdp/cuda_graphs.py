@@ -95,7 +95,14 @@ class Graphs:
         for recording in self._recordings.values():
             recording.graph = recording.output = None
         torch.cuda.empty_cache()
-        return function(*inputs, *options)
+        # Autograd's nodes remember their stream, so warm up on the one that captures.
+        current, side = torch.cuda.current_stream(self._device), _side_stream(self._device)
+        side.wait_stream(current)
+        try:
+            with torch.cuda.stream(side):
+                return function(*inputs, *options)
+        finally:
+            current.wait_stream(side)
 
     def _capture(self, function: Callable[..., Tensor]) -> None:
         pool, side = torch.cuda.graph_pool_handle(), _side_stream(self._device)
