@@ -7,6 +7,7 @@ changes nothing, and its replay runs no Python. What a GPU would get silently wr
 import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -224,6 +225,7 @@ def stand_in(version):
     """Gives the CPU graphs, and the routes that a GPU takes. Every kernel is its reference."""
     device = Device(version)
     cuda = {
+        "empty_cache": lambda: None,
         "Stream": device.new_stream,
         "current_stream": lambda _=None: device.current,
         "stream": device.stream,
@@ -233,7 +235,8 @@ def stand_in(version):
         "graph_pool_handle": Pool,
     }
     with (
-        patch.multiple(torch.cuda, **cuda),
+        patch.object(cuda_graphs, "cuda", SimpleNamespace(**cuda)),
+        patch.object(torch.cuda, "current_stream", cuda["current_stream"]),
         patch.object(torch._C, "_cuda_clearCublasWorkspaces", device.clear_workspaces, create=True),
         patch.object(cuda_graphs, "_DEVICE_TYPE", "cpu"),
         patch.object(cuda_graphs, "_side_streams", {}),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, cuda
 
 _MOST_GRAPHS = 8
 
@@ -22,7 +22,7 @@ class _Recording:
     size: int = 0
 
 
-_side_streams: dict[torch.device, torch.cuda.Stream] = {}
+_side_streams: dict[torch.device, cuda.Stream] = {}
 _DEVICE_TYPE = "cuda"
 _switched_off = ContextVar("switched_off", default=False)
 
@@ -41,9 +41,9 @@ def switched_off() -> Iterator[None]:
         _switched_off.reset(token)
 
 
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def _side_stream(device: torch.device) -> cuda.Stream:
     if device not in _side_streams:
-        _side_streams[device] = torch.cuda.Stream(device)
+        _side_streams[device] = cuda.Stream(device)
     return _side_streams[device]
 
 
@@ -82,7 +82,7 @@ class Graphs:
             output = self._warm_up(function, inputs, options)
             self._recordings[key] = _Recording(options, inputs, size=size)
             return output
-        with torch.cuda.device(self._device):
+        with cuda.device(self._device):
             if recording.graph is None:
                 self._capture(function)
             for place, tensor in zip(recording.inputs, tensors, strict=True):
@@ -94,24 +94,24 @@ class Graphs:
     def _warm_up(self, function: Callable[..., Tensor], inputs: Any, options: Any) -> Tensor:
         for recording in self._recordings.values():
             recording.graph = recording.output = None
-        torch.cuda.empty_cache()
+        cuda.empty_cache()
         # Autograd's nodes remember their stream, so warm up on the one that captures.
-        current, side = torch.cuda.current_stream(self._device), _side_stream(self._device)
+        current, side = cuda.current_stream(self._device), _side_stream(self._device)
         side.wait_stream(current)
         try:
-            with torch.cuda.stream(side):
+            with cuda.stream(side):
                 return function(*inputs, *options)
         finally:
             current.wait_stream(side)
 
     def _capture(self, function: Callable[..., Tensor]) -> None:
-        pool, side = torch.cuda.graph_pool_handle(), _side_stream(self._device)
+        pool, side = cuda.graph_pool_handle(), _side_stream(self._device)
         # The outer context puts the stream back, which torch does not do after a failed capture.
-        with _own_workspaces(), _no_collection(), torch.cuda.stream(torch.cuda.current_stream()):
+        with _own_workspaces(), _no_collection(), cuda.stream(cuda.current_stream()):
             for recording in sorted(self._recordings.values(), key=lambda r: -r.size):
-                graph = torch.cuda.CUDAGraph()
+                graph = cuda.CUDAGraph()
                 # Other threads, such as a data loader's, go on using CUDA meanwhile.
-                with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
+                with cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
                     recording.output = function(*recording.inputs, *recording.options)
                 recording.graph = graph
 
