@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from bench_ops import DEVICE, ON_GPU, clock, seconds
-from ops_baselines import WAYS
+from ops.baselines import WAYS
 
 JUMPS = run_path(str(Path(__file__).parents[1] / "python/examples/jumps.py"))
 

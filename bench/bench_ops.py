@@ -18,8 +18,8 @@ import torch._functorch.config
 from torch import Tensor
 
 import dvdp_kernels as dk
-from ops_baselines import WAYS, Plain
-from ops_cases import CASES, OPS, Case
+from ops.baselines import WAYS, Plain
+from ops.cases import CASES, OPS, Case
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"

@@ -2,7 +2,7 @@ from typing import Any
 
 import pytest
 
-from machine import describe_machine
+from common.machine import describe_machine
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

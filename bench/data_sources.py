@@ -52,9 +52,9 @@ def train_briefly(data: Path, run: Path) -> tuple[float, float]:
 
 def loader_speed(data: Path, cache: Path, cache_gb: float) -> float:
     """Images per second from one process."""
-    from dvdp.batches import Batches
-    from dvdp.config import TrainConfig
-    from dvdp.data_sources import open_images
+    from dvdp.common.config import TrainConfig
+    from dvdp.data.sources import open_images
+    from dvdp.training.batches import Batches
 
     config = TrainConfig.from_preset(batch_size=BATCH, flip=True, cache_gb=cache_gb)
     batches = Batches(open_images(data, config, cache), config, 0, 1)

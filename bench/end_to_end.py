@@ -29,10 +29,10 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")
 import torch
 
 import dvdp_kernels as dk
-import end_to_end_jobs as jobs
+from common.machine import GPU_SIZES, describe_machine, has_bfloat16
 from end_to_end_report import SIDES, is_finished
-from end_to_end_turns import Turns, family, send
-from machine import GPU_SIZES, describe_machine, has_bfloat16
+from unet import jobs
+from unet.turns import Turns, family, send
 
 SIZES = {
     "cuda": GPU_SIZES,

@@ -19,13 +19,13 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-import experiments_plan as plan
-from dvdp.image_output import save_picture, to_grid
-from experiments_jobs import Lab
-from experiments_plan import CONTENDERS, SCALES, Scale, Training, Trial
+from common.machine import describe_machine
+from dvdp.data.image_output import save_picture, to_grid
 from experiments_report import write_folder
-from experiments_results import Results
-from machine import describe_machine
+from training import plan
+from training.jobs import Lab
+from training.plan import CONTENDERS, SCALES, Scale, Training, Trial
+from training.results import Results
 
 PICTURES = 24  # in each row of a grid
 _labs: dict[str, Lab] = {}  # of a worker

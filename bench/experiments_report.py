@@ -5,11 +5,11 @@ from itertools import pairwise, product
 from pathlib import Path
 from statistics import fmean
 
-import experiments_plan as plan
-from doc_tables import fill, hardware_of, table
-from dvdp.samplers import GRID_POWERS, SAMPLERS
-from experiments_plan import BASELINE, CONTENDERS, Sampler, Training, Trial
-from experiments_results import Results
+from common.doc_tables import fill, hardware_of, table
+from dvdp.diffusion.solvers import GRID_POWERS, SAMPLERS
+from training import plan
+from training.plan import BASELINE, CONTENDERS, Sampler, Training, Trial
+from training.results import Results
 
 ROOT = Path(__file__).parent.parent
 PAGE, RESULTS = ROOT / "docs" / "experiments.md", ROOT / "bench" / "results" / "experiments.json"

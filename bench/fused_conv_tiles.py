@@ -22,9 +22,9 @@ import torch.nn.functional as F
 from scipy.optimize import nnls
 
 import dvdp
-from dvdp.unet_frozen import freeze
+from common.machine import GPU_SIZES, describe_machine
+from dvdp.unet.fast.frozen import freeze
 from dvdp_kernels.fused_conv import Call, Resampling, hopper, plan
-from machine import GPU_SIZES, describe_machine
 
 Row = dict[str, Any]
 

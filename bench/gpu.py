@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from machine import describe_machine
+from common.machine import describe_machine
 from ops_report import condense
 
 ROOT = Path(__file__).parent.parent

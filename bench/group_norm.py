@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.utils.benchmark import Timer
 
 import dvdp_kernels as dk
-from doc_tables import fill, hardware_of, table
-from machine import describe_machine
+from common.doc_tables import fill, hardware_of, table
+from common.machine import describe_machine
 
 ROOT = Path(__file__).parent.parent
 PAGE, RESULTS = ROOT / "docs" / "group_norm.md", ROOT / "bench" / "results"

@@ -12,8 +12,8 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from doc_tables import fill, table
-from ops_cases import CASES, HOST_COST_SHAPE, OPS, SHAPES, Case
+from common.doc_tables import fill, table
+from ops.cases import CASES, HOST_COST_SHAPE, OPS, SHAPES, Case
 
 ROOT = Path(__file__).parent.parent
 RESULTS, DOCS = ROOT / "bench" / "results", ROOT / "docs"

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 
 import dvdp
-from doc_tables import table
-from dvdp.networks import new_network
-from dvdp.planning import plan
-from dvdp.planning_costs import count_operations
-from dvdp.samplers import Transition
-from dvdp.schedule import COARSE, DETAIL
+from common.doc_tables import table
+from dvdp.diffusion.schedule import COARSE, DETAIL
+from dvdp.diffusion.solvers import Transition
+from dvdp.planning.advice import plan
+from dvdp.planning.costs import count_operations
+from dvdp.runs.networks import new_network
 
 # Every candidate gets the operations of this many steps of plain DDPM.
 SAMPLING_STEPS = 20

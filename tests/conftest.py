@@ -1,8 +1,13 @@
 import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 import torch
+
+# Some tests run their own file as a script, which then imports the helpers beside this one.
+_paths = (str(Path(__file__).parent), os.environ.get("PYTHONPATH"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it comes before any import of one.
@@ -68,7 +73,7 @@ def native_device(request):
 @pytest.fixture(params=["winograd", "torch", "fused"])
 def either_convolution(request, monkeypatch):
     """Runs the test on the UNet's CPU kernels, on torch's, and as an sm_90 GPU does."""
-    from dvdp import unet_fused
+    from dvdp.unet.fast import fused as unet_fused
 
     if request.param != "winograd":
         monkeypatch.setattr("dvdp_kernels.winograd.kernel_for", lambda dtype: None)

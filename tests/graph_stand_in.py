@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import dvdp_kernels as dk
-from dvdp import cuda_graphs, unet_frozen
+from dvdp.common import cuda_graphs
+from dvdp.unet.fast import frozen as unet_frozen
 from dvdp_kernels import modes
 
 aten = torch.ops.aten

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 from PIL import Image, ImageCms
 
-from dvdp.data_sources import open_images
+from dvdp.data.sources import open_images
 from small_runs import small_config
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -93,3 +94,19 @@ def read_pngs(folder):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def torchrun(*arguments):
+    """Returns the standard error of a job that succeeds."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    program, pipe = ("-m", "torch.distributed.run"), {"stderr": subprocess.PIPE, "text": True}
+    with start([*launch, *map(str, arguments)], program, **pipe) as process:
+        try:
+            messages = process.communicate(timeout=240)[1]
+        finally:
+            process.terminate()
+    assert process.returncode == 0, messages
+    return messages

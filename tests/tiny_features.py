@@ -28,5 +28,5 @@ def dinov2(saved_dinov2, feature_cache):
 
 @pytest.fixture
 def feature_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("dvdp.evaluation_features.cache_folder", lambda: tmp_path / "features")
+    monkeypatch.setattr("dvdp.evaluation.features.cache_folder", lambda: tmp_path / "features")
     return tmp_path / "features"

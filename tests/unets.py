@@ -24,7 +24,7 @@ def random_unet(**changes):
 
 def as_diffusers(unet):
     """The peer in float64, and each of its parameters as a differentiable function of ours."""
-    from end_to_end_peer import peer_unet
+    from unet.peer import peer_unet
 
     peer, sources = peer_unet(unet.config).to(unet.stem.weight.device).double(), {}
     names = {module: name for name, module in peer.named_modules()}

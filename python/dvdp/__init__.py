@@ -7,36 +7,36 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dvdp.config import TrainConfig as TrainConfig
-    from dvdp.denoiser import Guided as Guided
-    from dvdp.evaluation import evaluate as evaluate
-    from dvdp.likelihood import variational_bound as variational_bound
-    from dvdp.process import Process as Process
-    from dvdp.runs import Run as Run
-    from dvdp.runs import load_run as load_run
-    from dvdp.samplers import SAMPLERS as SAMPLERS
-    from dvdp.sampling import SamplingState as SamplingState
-    from dvdp.train_step import StepConfig as StepConfig
-    from dvdp.train_step import TrainStep as TrainStep
-    from dvdp.training import train as train
-    from dvdp.unet import UNet as UNet
-    from dvdp.unet import UNetConfig as UNetConfig
+    from dvdp.common.config import TrainConfig as TrainConfig
+    from dvdp.diffusion.denoiser import Guided as Guided
+    from dvdp.diffusion.likelihood import variational_bound as variational_bound
+    from dvdp.diffusion.loop import SamplingState as SamplingState
+    from dvdp.diffusion.process import Process as Process
+    from dvdp.diffusion.solvers import SAMPLERS as SAMPLERS
+    from dvdp.evaluation.scores import evaluate as evaluate
+    from dvdp.runs.run import Run as Run
+    from dvdp.runs.run import load_run as load_run
+    from dvdp.training.start import train as train
+    from dvdp.training.step import StepConfig as StepConfig
+    from dvdp.training.step import TrainStep as TrainStep
+    from dvdp.unet.network import UNet as UNet
+    from dvdp.unet.network import UNetConfig as UNetConfig
 
 _MODULE_OF = {
-    "Guided": "denoiser",
-    "Process": "process",
-    "Run": "runs",
-    "SAMPLERS": "samplers",
-    "SamplingState": "sampling",
-    "StepConfig": "train_step",
-    "TrainStep": "train_step",
-    "TrainConfig": "config",
-    "UNet": "unet",
-    "UNetConfig": "unet",
-    "evaluate": "evaluation",
-    "load_run": "runs",
-    "train": "training",
-    "variational_bound": "likelihood",
+    "Guided": "diffusion.denoiser",
+    "Process": "diffusion.process",
+    "Run": "runs.run",
+    "SAMPLERS": "diffusion.solvers",
+    "SamplingState": "diffusion.loop",
+    "StepConfig": "training.step",
+    "TrainStep": "training.step",
+    "TrainConfig": "common.config",
+    "UNet": "unet.network",
+    "UNetConfig": "unet.network",
+    "evaluate": "evaluation.scores",
+    "load_run": "runs.run",
+    "train": "training.start",
+    "variational_bound": "diffusion.likelihood",
 }
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for one that these provide

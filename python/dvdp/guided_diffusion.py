@@ -8,9 +8,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 import dvdp_kernels as dk
-from dvdp.denoiser import Model, evaluating, first_weight, predict, reduction_of
-from dvdp.process import Process
-from dvdp.schedule import TIMESTEPS, times_of
+from dvdp.diffusion.denoiser import Model, evaluating, first_weight, predict, reduction_of
+from dvdp.diffusion.process import Process
+from dvdp.diffusion.schedule import TIMESTEPS, times_of
 
 
 class DVDPDiffusion:

@@ -10,10 +10,10 @@ from typing import Any
 from dvdp.diffusers.pipeline import DVDPPipeline
 from dvdp.diffusers.scheduler import DVDPScheduler
 from dvdp.diffusers.unet import DVDPUNet
-from dvdp.diffusers_configs import PREDICTION_TYPES
-from dvdp.networks import DiffusersUNet, describe_network, own_network
-from dvdp.runs import Run, find_checkpoint, load_run
-from dvdp.unet import UNet
+from dvdp.runs.diffusers_configs import PREDICTION_TYPES
+from dvdp.runs.networks import DiffusersUNet, describe_network, own_network
+from dvdp.runs.run import Run, find_checkpoint, load_run
+from dvdp.unet.network import UNet
 
 
 def export(run: Run | str | PathLike[str], out: str | PathLike[str]) -> DVDPPipeline:

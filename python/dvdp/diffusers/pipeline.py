@@ -16,19 +16,19 @@ from diffusers import (
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from dvdp import latents as latent_space
-from dvdp import provenance
-from dvdp.class_names import ClassNames, listed
-from dvdp.config import MOST_AT_ONCE
-from dvdp.denoiser import Guided, Model, evaluating, predict, reduction_of
+from dvdp.common.config import MOST_AT_ONCE
 from dvdp.diffusers.scheduler import DVDPScheduler, Generators, height_and_width
 from dvdp.diffusers.unet import DVDPUNet
-from dvdp.diffusers_configs import LatentScaling
-from dvdp.sample_limits import check_count, check_room
-from dvdp.samplers import DEFAULT_STEPS
-from dvdp.schedule import check_choice
-from dvdp.unet_sampling import denoiser
-from dvdp.unet_weights import is_hooked
+from dvdp.diffusion import provenance
+from dvdp.diffusion.denoiser import Guided, Model, evaluating, predict, reduction_of
+from dvdp.diffusion.schedule import check_choice
+from dvdp.diffusion.solvers import DEFAULT_STEPS
+from dvdp.runs import latents as latent_space
+from dvdp.runs.class_names import ClassNames, listed
+from dvdp.runs.diffusers_configs import LatentScaling
+from dvdp.runs.sample_limits import check_count, check_room
+from dvdp.unet.fast.replay import denoiser
+from dvdp.unet.fast.weights import is_hooked
 
 Labels = int | str | Sequence[int | str | None] | Tensor
 

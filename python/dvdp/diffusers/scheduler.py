@@ -13,16 +13,16 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 import dvdp_kernels as dk
-from dvdp.denoiser import Model
-from dvdp.diffusers_configs import (
+from dvdp.diffusion.denoiser import Model
+from dvdp.diffusion.process import Process
+from dvdp.diffusion.schedule import TIMESTEPS, check_choice, times_of
+from dvdp.diffusion.solvers import Step, Transition
+from dvdp.runs.diffusers_configs import (
     BETA_FIELDS,
     OWN_BETA_SCHEDULE,
     PREDICTION_TYPES,
     scheduler_options,
 )
-from dvdp.process import Process
-from dvdp.samplers import Step, Transition
-from dvdp.schedule import TIMESTEPS, check_choice, times_of
 
 Generators = torch.Generator | list[torch.Generator] | None
 Size = int | Sequence[int]

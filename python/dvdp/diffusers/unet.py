@@ -10,8 +10,8 @@ from diffusers.models.unets.unet_2d import UNet2DOutput
 from torch import Tensor
 
 from dvdp.diffusers.scheduler import Size
-from dvdp.unet import UNet, UNetConfig
-from dvdp.wrappers import Wrapper
+from dvdp.diffusion.wrappers import Wrapper
+from dvdp.unet.network import UNet, UNetConfig
 
 
 class DVDPUNet(ModelMixin, ConfigMixin, Wrapper):

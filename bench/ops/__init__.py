@@ -1,0 +1,1 @@
+"""The op benchmark's cases and baselines."""

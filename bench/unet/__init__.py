@@ -1,0 +1,1 @@
+"""The two sides of the end-to-end benchmark."""

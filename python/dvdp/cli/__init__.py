@@ -1,0 +1,334 @@
+"""The `dvdp` command. Each subcommand imports its own code, so that `--help` is immediate."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from dvdp.common.config import DEFAULT_FEATURES, MOST_AT_ONCE, MOST_IMAGES, TrainConfig
+from dvdp.common.files import check_writable
+from dvdp.common.presets import PRESETS
+
+_USER_ERRORS = (ValueError, TypeError, OSError, ImportError, FloatingPointError)
+_HEADINGS = {
+    "size": "data",
+    "turning_points": "process",
+    "pretrained": "network",
+    "steps": "optimisation",
+    "device": "hardware",
+    "log_every": "logs, previews and checkpoints",
+    "eval_every": "evaluation",
+}
+_DEVICE_HELP = "cpu, cuda or cuda:N (default: a GPU if there is one)"
+_PLAN_SETTINGS = (
+    *("preset", "size", "channels", "layout", "value_range", "vae"),
+    *("turning_points", "attenuation", "lambda_min", "noise_adaptation"),
+    *("pretrained", "width", "multipliers", "blocks", "attention_levels", "head_channels"),
+    *("device", "precision", "batch_size", "sampler", "sample_steps"),
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation in a script would break when an option is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def _up_to(most: int) -> Callable[[str], int]:
+    def positive(text: str) -> int:
+        if not text.isdecimal() or not 0 < int(text) <= most:
+            raise argparse.ArgumentTypeError(
+                f"expected a positive whole number up to {most:,}, got {text!r}"
+            )
+        return int(text)
+
+    return positive
+
+
+_IMAGE_COUNT, _CALL_COUNT = _up_to(MOST_IMAGES), _up_to(1000)
+
+
+def _train_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s DATA --out RUN [options]"
+    add = parser.add_argument
+    add("data", metavar="DATA", help="a folder of images, or a .zip, .npy or .npz file")
+    add("--out", metavar="RUN", required=True, help="the folder of the run")
+    add("--config", metavar="FILE", help="a TOML file of settings; options override it")
+    add("--resume", action="store_true", help="continue the run, or start it if there is none")
+    add("--new-data", action="store_true", help="let a resumed run go on with other images")
+    _setting_options(parser)
+
+
+def _setting_options(parser: argparse.ArgumentParser, only: Sequence[str] = ()) -> None:
+    add = parser.add_argument
+    for setting in fields(TrainConfig):
+        name, rules = setting.name, setting.metadata
+        if name in _HEADINGS:
+            add = parser.add_argument_group(_HEADINGS[name]).add_argument
+        if only and name not in only:
+            continue
+        limit = f"; at most {rules['most']:,}" if "most" in rules else ""
+        options = {"help": rules["help"] + limit}
+        if rules["kind"] is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        else:
+            choices = "|".join(PRESETS if name == "preset" else rules.get("choices", ()))
+            options["metavar"] = choices or {int: "N", float: "X", str: "NAME"}[rules["kind"]]
+        if rules.get("many") and name != "size":  # `--size 32 DATA` must leave DATA alone.
+            options["nargs"] = "+"
+        add(f"--{name.replace('_', '-')}", **options)
+
+
+def _train(options: dict[str, Any]) -> None:
+    from dvdp.training.start import train
+
+    train(**_joined(options))
+
+
+def _joined(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: " ".join(v) if isinstance(v, list) else v for name, v in options.items()}
+
+
+def _sample_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s RUN [--out DIR] [options]"
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
+    add = parser.add_argument_group("outputs (with none of them: --out samples)").add_argument
+    add("--out", dest="folder", metavar="DIR", type=Path, help="a folder, for one PNG per image")
+    add("--grid", metavar="FILE", type=Path, help="one picture of the images, or the first 256")
+    add("--npz", metavar="FILE", type=Path, help="uint8 images as arr_0, and labels as arr_1")
+    add("--animation", metavar="FILE", type=Path, help="the stages, as .gif, .webp or .png")
+    add("--overwrite", action="store_true", help="replace those files if they exist")
+    add = parser.add_argument_group("images").add_argument
+    add("--count", metavar="N", type=_IMAGE_COUNT, default=16, help="how many (default 16)")
+    add("--first", metavar="I", type=int, default=0, help="the number of the first image")
+    add(
+        "--class",
+        dest="labels",
+        metavar="NAME",
+        action="append",
+        help="a class, by name or number; may be repeated (default: all in turn)",
+    )
+    _sampler_options(parser)
+
+
+def _sampler_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("sampling from a run").add_argument
+    add("--seed", metavar="S", type=int, help="image i depends on this and i alone (default 0)")
+    add("--guidance", metavar="X", type=float, help="classifier-free guidance; 1 is none")
+    add(
+        "--sampler",
+        metavar="NAME",
+        help="ddpm, ddim, ddim*, dpm++ or dpm++sde (default: the run's)",
+    )
+    add("--steps", metavar="N", type=_CALL_COUNT, help="network calls per image")
+    add("--spacing", choices=("uniform", "quadratic"), help="of the steps in time")
+    add("--eta", metavar="X", type=float, help="the share of fresh noise, for ddim")
+    add("--no-clip", dest="clip", action="store_false", help="do not clip the predicted signal")
+    add("--no-ema", dest="ema", action="store_false", help="use the raw weights")
+    add = parser.add_argument_group("hardware").add_argument
+    add("--batch-size", metavar="B", type=_up_to(MOST_AT_ONCE), help="images at once, per rank")
+    add("--device", default=None, help=_DEVICE_HELP)
+    add("--precision", choices=("fp32", "bf16", "fp16"), help="default: bf16 on a GPU, else fp32")
+
+
+def _spacing_as_grid(options: dict[str, Any]) -> None:
+    """The samplers' `grid` is `--spacing` here, since `--grid` is a picture."""
+    if "spacing" in options:
+        options["grid"] = options.pop("spacing")
+
+
+def _sample(options: dict[str, Any]) -> None:
+    from dvdp.cli.sample import Outputs, generate
+    from dvdp.common.ranks import join_ranks
+    from dvdp.runs.run import find_checkpoint, load_run
+    from dvdp.runs.sample_limits import NOISE_STREAMS, check_count
+
+    outputs = Outputs(**{f.name: options.pop(f.name) for f in fields(Outputs) if f.name in options})
+    if not outputs.folder and not outputs.files:
+        outputs = replace(outputs, folder=Path("samples"))
+    first, count = options.pop("first"), options.pop("count")
+    check_count("first", first, 0, NOISE_STREAMS - count)
+    numbers = range(first, first + count)
+    _spacing_as_grid(options)
+    with join_ranks(options.pop("device")) as ranks:
+        ranks.from_leader(lambda: outputs.check(numbers))
+        # A run that is still training may save between one rank's look and another's.
+        path = ranks.from_leader(lambda: find_checkpoint(options["run"]).path)
+        del options["run"]
+        run = load_run(path, device=ranks.device, ema=options.pop("ema", True))
+        generate(run, outputs, ranks, numbers, options.pop("batch_size", run.batch_size), **options)
+
+
+def _eval_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s SAMPLES REFERENCE [options]"
+    add = parser.add_argument
+    add("samples", metavar="SAMPLES", help="a run or checkpoint, or images like REFERENCE")
+    add(
+        "reference",
+        metavar="REFERENCE",
+        help="a folder of images, a .zip, .npy or .npz file, or an .npz of mu and sigma",
+    )
+    add("--json", action="store_true", help="print one JSON object")
+    add(
+        "--features",
+        metavar="NAME",
+        help=f"a DINOv2 on the hub or in a folder (default {DEFAULT_FEATURES}); for FID, "
+        "inception or a file of its weights; or none",
+    )
+    add(
+        "--count",
+        metavar="N",
+        type=_IMAGE_COUNT,
+        help="samples (default: all; from a run, as the reference, or 50,000 against statistics)",
+    )
+    add("--reference-count", metavar="N", type=_IMAGE_COUNT, help="reference images (default: all)")
+    add = parser.add_argument_group("likelihood of a run").add_argument
+    add("--bound", action="store_true", help="add the variational bound, in bits per dimension")
+    add("--bound-count", metavar="N", type=_IMAGE_COUNT, help="on this many images (default 1000)")
+    add("--bound-steps", metavar="N", type=_CALL_COUNT, help="network calls on each (default 100)")
+    _setting_options(parser, ("size", "channels", "layout", "value_range"))
+    _sampler_options(parser)
+
+
+def _eval(options: dict[str, Any]) -> None:
+    from dvdp.evaluation.scores import describe, evaluate
+
+    as_json = options.pop("json", False)
+    if options.get("features") == "none":
+        options["features"] = None
+    _spacing_as_grid(options)
+    scores = evaluate(**options)
+    print(json.dumps(scores) if as_json else describe(scores))
+
+
+def _plan_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s DATA [options]"
+    add = parser.add_argument
+    add("data", metavar="DATA", help="a folder of images, or a .zip, .npy or .npz file")
+    add("--config", metavar="FILE", help="a TOML file of training settings; options override it")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--plot", metavar="FILE", type=Path, help="draw the plan too, as .png, .svg or .pdf")
+    add("--overwrite", action="store_true", help="replace that file")
+    add("--no-measure", dest="measure", action="store_false", help="do not time the network")
+    _setting_options(parser, _PLAN_SETTINGS)
+
+
+def _plan(options: dict[str, Any]) -> None:
+    from dvdp.planning.advice import plan
+    from dvdp.planning.report import check_plot, describe, save_plot
+
+    as_json, plot, overwrite = (options.pop(name, None) for name in ("json", "plot", "overwrite"))
+    if plot:
+        check_plot(plot, overwrite)
+        check_writable(plot.parent)
+    result = plan(**_joined(options))
+    print(json.dumps(result) if as_json else describe(result))
+    if plot:
+        save_plot(result, plot)
+
+
+def _export_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
+    parser.add_argument("--out", metavar="DIR", required=True, help="a new folder for the pipeline")
+
+
+def _export(options: dict[str, Any]) -> None:
+    from dvdp.runs.pretrained import diffusers_class
+
+    diffusers_class("DiffusionPipeline")  # Says what to install.
+    from dvdp.diffusers import export
+
+    export(options["run"], options["out"])
+    print(f"wrote the pipeline to {options['out']}", file=sys.stderr)
+
+
+def _demo_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", metavar="DIR", type=Path, default=Path("runs/demo"), help="default runs/demo")
+    add("--minutes", metavar="X", type=float, default=3.5, help="most time to train (default 3.5)")
+    add("--steps", metavar="N", type=int, default=5000, help="most steps (default 5000)")
+    add("--device", default=None, help=_DEVICE_HELP)
+
+
+def _demo(options: dict[str, Any]) -> None:
+    from dvdp.cli.demo import demo
+
+    demo(**options)
+
+
+def _doctor_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--json", dest="as_json", action="store_true", default=False, help="print one JSON object")
+    add("--device", default=None, help=_DEVICE_HELP)
+
+
+def _doctor(options: dict[str, Any]) -> int:
+    from dvdp.cli.doctor import doctor
+
+    return 0 if doctor(**options) else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="dvdp", description="Diffusion that changes resolution as it denoises.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, run, add_options, summary in (
+        ("plan", _plan, _plan_options, "choose turning points for your images and network"),
+        ("train", _train, _train_options, "train on your images; unset options follow the preset"),
+        ("sample", _sample, _sample_options, "draw images from a run"),
+        ("eval", _eval, _eval_options, "score a run or its samples against real images"),
+        ("export", _export, _export_options, "save a run as a diffusers pipeline"),
+        ("demo", _demo, _demo_options, "train on handwritten digits for a few minutes"),
+        (
+            "doctor",
+            _doctor,
+            _doctor_options,
+            "check the kernels, training and sampling on this machine",
+        ),
+    ):
+        command = commands.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+        )
+        command.set_defaults(command=run)
+        add_options(command)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    try:
+        return options.pop("command")(options) or 0
+    except KeyboardInterrupt:
+        print("dvdp: interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        message = _one_line(error)
+        if message is None or os.environ.get("DVDP_TRACEBACK"):
+            raise
+        rank = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
+        sys.stderr.write(f"dvdp: error: {rank}{message}\n")  # One write, so that ranks do not mix.
+        return 1
+
+
+def _one_line(error: Exception) -> str | None:
+    """The message of an error that the user can mend. Any other keeps its traceback."""
+    import torch
+
+    from dvdp_kernels import BackendUnavailable
+
+    message = " ".join(str(error).split())
+    # torch's CPU allocator raises a plain RuntimeError.
+    if (
+        isinstance(error, torch.OutOfMemoryError | MemoryError)
+        or "can't allocate memory" in message
+    ):
+        return f"out of memory; lower --batch-size, or in training raise --accumulation: {message}"
+    if "gloo" in message and "by peer" in message:
+        return "another rank has stopped; the first error says why"
+    return message if isinstance(error, (*_USER_ERRORS, BackendUnavailable)) else None

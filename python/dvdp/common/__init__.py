@@ -1,0 +1,1 @@
+"""Settings and plumbing that every other package may use."""

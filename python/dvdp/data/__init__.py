@@ -1,0 +1,1 @@
+"""Images in files, arrays and datasets, read and written."""

@@ -1,0 +1,1 @@
+"""The process, its loss and its solvers. It knows no particular network."""

@@ -1,0 +1,1 @@
+"""Advice on turning points."""

@@ -1,0 +1,1 @@
+"""Stored runs: their format, their networks, and sampling from them."""

@@ -1,0 +1,102 @@
+"""What each step trains on: a function of the seed, the rank and the step alone."""
+
+import os
+import signal
+from collections.abc import Generator
+from enum import IntEnum
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from dvdp.common.config import TrainConfig
+from dvdp.common.ranks import Ranks
+from dvdp.data.images import Batch, Images
+from dvdp.training.signals import STOP_SIGNALS
+
+_MOST_WORKERS = 8
+
+
+class Stream(IntEnum):
+    """Independent uses of a run's seed. The numbers are part of what makes resuming exact."""
+
+    WEIGHTS = 0
+    ORDER = 1
+    STAGE = 2
+    BATCH = 3
+    NOISE = 4
+
+
+def _rng(seed: int, stream: Stream, *place: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *place)))
+
+
+def seed_torch(seed: int, stream: Stream, *place: int, cuda: bool = False) -> None:
+    number = int(_rng(seed, stream, *place).integers(2**63))
+    torch.default_generator.manual_seed(number)
+    if cuda:
+        torch.cuda.manual_seed(number)
+
+
+def stage_of_step(seed: int, step: int, stages: int) -> int:
+    """Uniform, and the same on every rank. Each round of `stages` steps holds every stage once."""
+    return int(_rng(seed, Stream.STAGE, step // stages).permutation(stages)[step % stages])
+
+
+class Batches(Dataset[Batch]):
+    """Item i is this rank's share of the batch that follows i finished steps."""
+
+    def __init__(self, images: Images, config: TrainConfig, rank: int, ranks: int) -> None:
+        self.images, self.config, self.rank = images, config, rank
+        self.share = config.batch_size // ranks
+        self._epoch, self._order = -1, np.empty(0, np.int64)
+
+    def indices(self, step: int) -> np.ndarray:
+        """A stretch of endless shuffled epochs, so a batch may be larger than the data."""
+        start, count = step * self.config.batch_size + self.rank * self.share, len(self.images)
+        end, pieces = start + self.share, []
+        for epoch in range(start // count, (end - 1) // count + 1):
+            if epoch != self._epoch:
+                self._order = _rng(self.config.seed, Stream.ORDER, epoch).permutation(count)
+                self._epoch = epoch
+            pieces.append(self._order[max(0, start - epoch * count) : end - epoch * count])
+        return np.concatenate(pieces)
+
+    def __getitem__(self, step: int) -> Batch:
+        seed_torch(self.config.seed, Stream.BATCH, self.rank, step)
+        flips = (torch.rand(self.share, device="cpu") < 0.5).numpy() & self.config.flip
+        return self.images.batch(self.indices(step), flips)
+
+
+def _leave_signals_to_the_trainer(worker: int) -> None:
+    """Ctrl-C and job schedulers signal every process, and the trainer must live to save."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def load_batches(
+    images: Images, config: TrainConfig, ranks: Ranks, steps: range
+) -> Generator[Batch, None, None]:
+    """This rank's batches for `steps`, made ahead by workers and pinned where there is a GPU."""
+    on_gpu, workers = ranks.device.type == "cuda", config.workers
+    if workers is None:
+        # On a CPU the network needs every core, and takes far longer than a batch.
+        cores = len(os.sched_getaffinity(0)) if on_gpu and hasattr(os, "sched_getaffinity") else 0
+        spare = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
+        workers = max(0, min(_MOST_WORKERS, spare))
+    loader = DataLoader(
+        Batches(images, config, ranks.rank, ranks.count),
+        batch_size=None,
+        sampler=steps,
+        num_workers=workers,
+        pin_memory=on_gpu,
+        worker_init_fn=_leave_signals_to_the_trainer,
+        # Every other start method runs the user's script again in each worker.
+        multiprocessing_context="fork" if workers else None,
+    )
+    batches = iter(loader)
+    try:
+        yield from batches
+    finally:
+        if workers:  # They ignore SIGTERM, so Python would wait for them for ever at exit.
+            batches._shutdown_workers()  # type: ignore[attr-defined]

@@ -1,0 +1,271 @@
+"""One optimiser step for any network, without a host read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dvdp.common import cuda_graphs
+from dvdp.common.hardware import PRECISIONS
+from dvdp.diffusion.denoiser import Model, reduction_of
+from dvdp.diffusion.process import Process
+from dvdp.diffusion.provenance import training_of
+from dvdp.diffusion.wrappers import Prepared
+from dvdp.training.flat_adamw import FlatAdamW
+from dvdp.unet.fast.fused import FusedWeights, can_fuse
+from dvdp.unet.fast.weights import Weights, copy_all
+from dvdp.unet.network import UNet, is_stock
+from dvdp_kernels import winograd
+
+_FIRST_LOSS_SCALE = 2.0**16
+_LOSS_SCALE_PATIENCE = 2000
+# Such a gradient is worth a launch of its own, to free its memory as soon as it is made.
+_LARGE_MATRIX = 2**19
+
+
+@dataclass(frozen=True)
+class StepConfig:
+    """How `TrainStep` turns a batch into an update."""
+
+    precision: str = "fp32"
+    accumulation: int = 1  # the batch is worked through in this many pieces
+    clip_norm: float = 1.0  # 0 turns clipping off
+    betas: tuple[float, float] = (0.9, 0.999)
+    weight_decay: float = 0.0
+    ema_decay: float = 0.9999
+    label_dropout: float = 0.1
+    compile: bool = False
+    graphs: bool | None = None  # None: CUDA graphs for networks known to be safe to capture
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "betas", tuple(self.betas))
+        if self.precision not in PRECISIONS:
+            raise ValueError(
+                f"unknown precision {self.precision!r}; choose from {', '.join(PRECISIONS)}"
+            )
+        if not isinstance(self.accumulation, int) or self.accumulation < 1:
+            raise ValueError(f"accumulation must be a positive integer, got {self.accumulation!r}")
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError(f"betas must be two numbers in [0, 1), got {self.betas}")
+        for name in ("clip_norm", "weight_decay"):
+            if not getattr(self, name) >= 0:
+                raise ValueError(f"{name} must not be negative, got {getattr(self, name)}")
+        for name in ("ema_decay", "label_dropout"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} must be in [0, 1], got {getattr(self, name)}")
+
+
+class TrainStep:
+    """Loss, gradients, AdamW and EMA for `model`, which must be float32 and on its device.
+
+    The trainable parameters become views of one flat buffer, so that the update takes few
+    kernels; a `UNet`'s become channels-last too. Under `torch.distributed`, pass the bare
+    model: all ranks start from the first one's weights, and average their gradients and losses.
+    """
+
+    def __init__(
+        self, model: nn.Module, process: Process, config: StepConfig | None = None
+    ) -> None:
+        self.model, self.process, self.config = model, process, config or StepConfig()
+        self._parameters = _trainable(model)
+        self._adopted = training_of(model).process is process
+        self.device = next(iter(self._parameters.values())).device
+        self._distributed = dist.is_available() and dist.is_initialized()
+        if isinstance(model, UNet):
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+        config, stock = self.config, is_stock(model)
+        dtype = PRECISIONS[config.precision] if stock and not config.compile else torch.float32
+        # Backward gives the matrices' gradients in half precision; only a sum of them needs more.
+        summed = config.accumulation > 1 or self._distributed
+        self._optimizer = FlatAdamW(self._parameters, torch.float32 if summed else dtype)
+        weights = self._optimizer.weights
+        if self._distributed:
+            frozen = [p.detach() for p in model.parameters() if not p.requires_grad]
+            for tensor in (weights, *frozen, *model.buffers()):
+                shared = tensor.contiguous()
+                dist.broadcast(shared, 0)
+                tensor.copy_(shared)
+            self._optimizer.ema.copy_(weights)
+        self._good_steps = torch.zeros((), dtype=torch.int32, device=self.device)
+        self._loss_scale = weights.new_full((), _FIRST_LOSS_SCALE)
+
+        self._network: Model = torch.compile(model, dynamic=False) if config.compile else model
+        self._leaves: dict[str, Tensor] = dict(self._parameters)
+        self._half: Tensor | None = None
+        self._places: dict[Tensor, Tensor] = {}
+        if dtype != torch.float32:
+            self._use_half_precision(dtype)
+        elif stock and config.accumulation == 1 and self.device.type == "cpu":
+            pairs = zip(self._parameters.values(), self._optimizer.gradients.values(), strict=True)
+            # A hook may keep the gradient that it is shown, so it gets one of its own.
+            self._places = {p: place for p, place in pairs if not p._backward_hooks}
+        graphs = stock if config.graphs is None else config.graphs
+        graphs = graphs and cuda_graphs.available(self.device)
+        self._graphs = cuda_graphs.Graphs(self.device) if graphs else None
+
+    def _use_half_precision(self, dtype: torch.dtype) -> None:
+        """Has the UNet read its matrices from one half-precision buffer, cast in one kernel.
+
+        Where their gradients stay in half precision, each takes the place of its matrix. The
+        Winograd kernels read the float32 matrices, and use the buffer for the gradients alone.
+        """
+        assert isinstance(self.model, UNet)
+        optimizer, buffer = self._optimizer, self._optimizer.gradient_buffers[0]
+        shared = buffer.dtype == dtype
+        half = buffer if shared else buffer.new_empty(optimizer.matrix_count, dtype=dtype)
+        if winograd.layer_for(self.model.time1.weight, dtype):
+            for name, view in optimizer.views(half).items():
+                self._leaves[name] = leaf = self._parameters[name].detach().requires_grad_()
+                leaf.grad_dtype, self._places[leaf] = None, view
+        else:
+            self._half = half
+            for name, view in optimizer.views(half).items():
+                self._leaves[name] = leaf = view.data.requires_grad_()
+                if shared and view.numel() >= _LARGE_MATRIX:
+                    leaf.register_hook(view.copy_)
+        stand_ins: dict[Tensor, Tensor] = {p: self._leaves[n] for n, p in self._parameters.items()}
+        model, plain = self.model, Weights(dtype, stand_ins)
+        fused = FusedWeights(dtype, stand_ins).use(model) if can_fuse(model, dtype) else plain
+
+        def network(u: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
+            # A block that runs again would need the moments of its inputs again.
+            return model.run(plain if model.checkpointing else fused, u, t, labels)
+
+        self._network = network
+
+    def __call__(
+        self, images: Tensor, labels: Tensor | None, stage: int, lr: float
+    ) -> tuple[Tensor, Tensor]:
+        """Takes one step. Returns the loss, and whether a non-finite gradient was skipped.
+
+        `images` are uint8, or floats in [-1, 1], on any device. Randomness comes from torch's
+        default generators.
+        """
+        self._check(images, labels, lr)
+        if not self._adopted:
+            self.process.adopt(self.model, images)
+            self._adopted = True
+        if not self.model.training:
+            self.model.train()
+        if self._graphs is None:
+            images = images.to(self.device, non_blocking=True)
+            labels = None if labels is None else labels.to(self.device, non_blocking=True)
+            loss = self._backward(images, labels, stage)
+        else:
+            size = images.numel() >> 2 * stage
+            loss = self._graphs(self._backward, (images, labels), (stage,), size).clone()
+        if self._distributed:
+            dist.all_reduce(self._optimizer.gradient_buffers[0])
+            dist.all_reduce(loss)
+        return loss, self._update(lr)
+
+    def _check(self, images: Tensor, labels: Tensor | None, lr: float) -> None:
+        self.process.check_shape(images.shape, reduction_of(self.model))
+        if not len(images):
+            raise ValueError("images is an empty batch")
+        if labels is not None and labels.shape[:1] != images.shape[:1]:
+            raise ValueError(
+                f"{len(images)} images came with labels of shape {tuple(labels.shape)}"
+            )
+        if not 0 <= lr < float("inf"):
+            raise ValueError(f"lr must be finite and not negative, got {lr}")
+        if not self._optimizer.holds_the_parameters():
+            raise ValueError("the model was moved or cast after this TrainStep was made")
+
+    @torch.enable_grad()
+    def _backward(self, images: Tensor, labels: Tensor | None, stage: int) -> Tensor:
+        """Fills the gradient, and returns the loss: this rank's share of each."""
+        config = self.config
+        if self._half is not None:
+            self._half.copy_(self._optimizer.weights[: len(self._half)])
+        null_label = getattr(self.model, "null_label", None)
+        if labels is not None and null_label is not None and config.label_dropout:
+            dropped = torch.rand(labels.shape, device=self.device) < config.label_dropout
+            labels = labels.masked_fill(dropped, null_label)
+        count = len(images) * (dist.get_world_size() if self._distributed else 1)
+        dtype, start, losses = PRECISIONS[config.precision], 0, []
+        for piece in images.tensor_split(min(config.accumulation, len(images))):
+            extra = {} if labels is None else {"labels": labels[start : start + len(piece)]}
+            if piece.dtype == torch.uint8:
+                piece = piece.float().div_(127.5).sub_(1)
+            with (
+                torch.autocast(self.device.type, dtype, dtype != torch.float32, False),
+                winograd.gradients_into(self._places),
+            ):
+                loss = self.process.loss(Prepared(self._network), piece, stage=stage, **extra)  # type: ignore[arg-type]
+            loss = loss * (len(piece) / count)
+            scaled = loss * self._loss_scale if config.precision == "fp16" else loss
+            self._differentiate(scaled, add=start > 0)
+            losses.append(loss.detach())
+            start += len(piece)
+        return sum(losses[1:], losses[0])
+
+    def _differentiate(self, loss: Tensor, *, add: bool) -> None:
+        found = torch.autograd.grad(loss, list(self._leaves.values()), materialize_grads=True)
+        pairs = zip(self._optimizer.gradients.values(), found, strict=True)
+        left = [(place, new) for place, new in pairs if place.data_ptr() != new.data_ptr()]
+        copy_all((place for place, _ in left), (new for _, new in left), add=add)
+
+    def _update(self, lr: float) -> Tensor:
+        config = self.config
+        scale = self._loss_scale if config.precision == "fp16" else None
+        skipped = self._optimizer.update(
+            lr, config.betas, config.weight_decay, config.clip_norm, config.ema_decay, scale
+        )
+        if scale is not None:
+            torch._amp_update_scale_(
+                scale, self._good_steps, skipped.float(), 2.0, 0.5, _LOSS_SCALE_PATIENCE
+            )
+        return skipped
+
+    def _state(self) -> dict[str, Tensor]:
+        state = {f"model.{name}": value for name, value in self.model.state_dict().items()}
+        scaling = {"good_steps": self._good_steps, "loss_scale": self._loss_scale}
+        return state | self._optimizer.state() | scaling
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """All that a resumed run needs, as contiguous copies on the CPU."""
+        return {
+            name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, value in self._state().items()
+        }
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        own = self._state()
+        if differing := sorted(own.keys() ^ state.keys()):
+            where = "lacks" if differing[0] in own else "has an unexpected"
+            raise ValueError(f"the state does not fit this model: it {where} {differing[0]!r}")
+        for name, value in own.items():
+            if state[name].shape != value.shape:
+                raise ValueError(
+                    f"the state does not fit this model: {name!r} has shape "
+                    f"{tuple(state[name].shape)}, not {tuple(value.shape)}"
+                )
+        for name, value in own.items():
+            value.copy_(state[name])
+
+    def ema_state_dict(self) -> dict[str, Tensor]:
+        """A copy of the model's state with the averaged weights, on the model's device."""
+        views = self._optimizer.views(self._optimizer.ema)
+        averages = {self._parameters[name]: view for name, view in views.items()}
+        return {
+            name: averages.get(value, value).detach().clone(memory_format=torch.contiguous_format)
+            for name, value in self.model.state_dict(keep_vars=True).items()
+        }
+
+
+def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not parameters:
+        raise ValueError("the model has no trainable parameters")
+    if len({p.device for p in parameters.values()}) > 1:
+        raise ValueError("the model's trainable parameters must be on one device")
+    for name, parameter in parameters.items():
+        if parameter.dtype != torch.float32:
+            raise TypeError(
+                f"{name} is {parameter.dtype}: keep the model in float32, and set `precision`"
+            )
+    return parameters

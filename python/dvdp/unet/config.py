@@ -1,0 +1,54 @@
+"""The shape of a UNet, and the named ones."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dvdp.common.presets import NETWORKS
+
+
+@dataclass(frozen=True)
+class UNetConfig:
+    """The shape of a `UNet`. Level i works at 1/2ⁱ of the input's side, whatever that is."""
+
+    channels: int = 3
+    width: int = 128
+    multipliers: Sequence[int] = (1, 2, 2, 2)
+    blocks: int = 2
+    attention_levels: Sequence[int] = (1,)
+    head_channels: int = 64
+    dropout: float = 0.0
+    classes: int = 0
+
+    def __post_init__(self) -> None:
+        # TOML and JSON give lists.
+        object.__setattr__(self, "multipliers", tuple(self.multipliers))
+        object.__setattr__(self, "attention_levels", tuple(self.attention_levels))
+        for name in ("channels", "width", "blocks", "head_channels", "classes"):
+            value, least = getattr(self, name), int(name != "classes")
+            if not isinstance(value, int) or value < least:
+                raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+        if self.width % 4:
+            raise ValueError(f"width must be a multiple of 4, got {self.width}")
+        if not self.multipliers or any(not isinstance(m, int) or m < 1 for m in self.multipliers):
+            raise ValueError(f"multipliers must be positive integers, got {self.multipliers}")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must be in [0, 1), got {self.dropout}")
+        last = len(self.multipliers) - 1
+        for level in (*self.attention_levels, last):
+            if level not in range(last + 1):
+                raise ValueError(f"attention_levels must lie in 0 to {last}, got {level!r}")
+            features = self.width * self.multipliers[level]
+            if features > self.head_channels and features % self.head_channels:
+                raise ValueError(
+                    f"head_channels ({self.head_channels}) must divide the {features} channels "
+                    f"of level {level}"
+                )
+
+    @property
+    def groups(self) -> int:
+        """Groups of every normalisation: 32 at the paper's width, never under 4 channels each."""
+        return math.gcd(32, self.width // 4)
+
+
+UNET_PRESETS = {name: UNetConfig(**fields) for name, fields in NETWORKS.items()}

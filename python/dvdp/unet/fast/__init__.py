@@ -1,0 +1,1 @@
+"""All that fuses across layers, freezes weights or replays graphs."""

@@ -1,0 +1,186 @@
+"""The UNet's weights for inference: cast, laid out and folded once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dvdp.unet.fast.fused import FusedWeights, can_fuse
+from dvdp.unet.fast.weights import Stream, Weights, channels_last, copy_all, scheme_of
+from dvdp.unet.network import UNet
+from dvdp_kernels import winograd
+from dvdp_kernels.group_norm_op import kernels
+from dvdp_kernels.group_norm_op.operands import Operands, Options, ready
+from dvdp_kernels.winograd import Convolution
+
+
+def freeze(model: UNet, dtype: torch.dtype) -> "FrozenWeights":
+    if can_fuse(model, dtype):
+        return FrozenFusedWeights(dtype, model)
+    on_cpu = all(parameter.is_cpu for parameter in model.parameters())
+    return (PackedWeights if on_cpu and _onednn_serves(dtype) else FrozenWeights)(dtype, model)
+
+
+def _onednn_serves(dtype: torch.dtype) -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32
+
+
+class FrozenWeights(Weights):
+    """A snapshot at addresses that never change, so that a graph can replay it."""
+
+    _not_copied: tuple[type, ...] = ()
+
+    def __init__(self, dtype: torch.dtype, model: nn.Module) -> None:
+        super().__init__(dtype)
+        self._parameters = list(model.parameters())
+        self._derived: dict[tuple[str, Tensor], Tensor] = {}
+        for layer in model.modules():
+            for parameter in layer.parameters(recurse=False):
+                if parameter.dim() > 1 and isinstance(layer, self._not_copied):
+                    continue
+                is_matrix = parameter.dim() > 1 or isinstance(layer, nn.Linear)
+                self.stand_ins[parameter] = torch.empty_like(
+                    parameter,
+                    dtype=dtype if is_matrix else torch.promote_types(dtype, torch.float32),
+                    memory_format=(
+                        torch.channels_last if parameter.dim() == 4 else torch.contiguous_format
+                    ),
+                )
+        self.refresh()
+
+    def refresh(self) -> None:
+        copy_all(self.stand_ins.values(), self.stand_ins)
+        for (method, parameter), derived in self._derived.items():
+            derived.copy_(getattr(self, method)(parameter))
+        self._seen = self._versions()
+
+    def _versions(self) -> list[int]:
+        return [0 if p.is_inference() else p._version for p in self._parameters]
+
+    def is_stale(self) -> bool:
+        """Whether torch has recorded a change to a parameter since the snapshot."""
+        return self._seen != self._versions()
+
+    def derive(self, method: Callable[[Tensor], Tensor], parameter: Tensor) -> Tensor:
+        key = method.__name__, parameter
+        if key not in self._derived:
+            self._derived[key] = super().derive(method, parameter)
+        return self._derived[key]
+
+    def _spread(self, x: Tensor, folded: Tensor) -> Tensor:
+        if not x.is_cuda:
+            return super()._spread(x, folded)
+        # Some of cuDNN's transposed convolutions add in any order; a seed must give one image.
+        cudnn: Any = torch.backends.cudnn
+        geometry = ((2, 2), (1, 1), (1, 1), True, (0, 0), 1)
+        flags = (cudnn.benchmark, True, cudnn.enabled, cudnn.conv.fp32_precision == "tf32")
+        return torch._convolution(x, folded, None, *geometry, *flags)
+
+    def total(self, h: Stream) -> Tensor:
+        total = None if h.residual is None else kernels.add_up(*h)
+        return super().total(h) if total is None else total
+
+
+class FrozenFusedWeights(FrozenWeights, FusedWeights):
+    def __init__(self, dtype: torch.dtype, model: UNet) -> None:
+        super().__init__(dtype, model)
+        self.use(model)
+
+
+class PackedWeights(FrozenWeights):
+    """For a CPU. Each layer is prepared once, and then only launched.
+
+    At small sizes, laying filters out and checking arguments would take as long as the arithmetic.
+    """
+
+    _not_copied = (nn.Conv2d, nn.Linear)
+
+    def __init__(self, dtype: torch.dtype, model: UNet) -> None:
+        self._kernels: dict[Any, winograd.Layer] = {}
+        enlarging = set(model.up)
+        for layer in model.modules():
+            if isinstance(layer, self._not_copied):
+                scheme = winograd.Scheme.ENLARGE if layer in enlarging else scheme_of(layer)
+                if found := winograd.layer_for(layer.weight, dtype, scheme):
+                    self._kernels[layer] = found
+        super().__init__(dtype, model)
+
+    def refresh(self) -> None:
+        super().refresh()
+        frozen = winograd.freeze(
+            [
+                (found, layer.weight, layer.bias if isinstance(layer, nn.Linear) else None)
+                for layer, found in self._kernels.items()
+            ]
+        )
+        # Ours serve every shape. oneDNN lays a convolution out for one, at its first call on it.
+        self._layers: dict[nn.Module, tuple[torch.Size | None, Convolution, Tensor | None]] = {
+            layer: (None, convolution, self.read(layer.bias))
+            for layer, convolution in zip(self._kernels, frozen, strict=True)
+        }
+        self._norms: dict[
+            tuple[nn.Module, torch.Size], tuple[Tensor, Tensor, Callable[..., Any]]
+        ] = {}
+
+    def linear(self, layer: Any, x: Tensor) -> Tensor:
+        if layer not in self._layers:
+            self._layers[layer] = None, self._pack_matrix(layer, x.dim()), None
+        return self._layers[layer][1](x)
+
+    def convolve(self, layer: Any, x: Tensor) -> Stream:
+        return self._run(layer, x, self._pack)
+
+    def enlarge(self, layer: Any, x: Tensor) -> Stream:
+        return self._run(layer, x, self._pack_folded)
+
+    def _run(self, layer: Any, x: Tensor, pack: Callable[[Any, torch.Size], Convolution]) -> Stream:
+        known = self._layers.get(layer)
+        if known is None or (known[0] is not None and known[0] != x.shape):
+            known = self._layers[layer] = x.shape, pack(layer, x.shape), self.read(layer.bias)
+        return Stream(known[1](x), known[2])
+
+    def _pack_matrix(self, layer: Any, dimensions: int) -> Convolution:
+        weight, bias, mkldnn = self.cast(layer.weight), self.read(layer.bias), torch.ops.mkldnn
+        if dimensions == 2:  # The embeddings' matrices are large, and may be used just once.
+            return lambda x: F.linear(x, weight, bias)
+        packed = mkldnn._reorder_linear_weight(weight)
+        return lambda x: mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+
+    def _pack(self, layer: Any, shape: torch.Size) -> Convolution:
+        mkldnn, geometry = torch.ops.mkldnn, (layer.padding, layer.stride, (1, 1), 1)
+        packed = mkldnn._reorder_convolution_weight(self.cast(layer.weight), *geometry, shape)
+        return _bind(mkldnn._convolution_pointwise.default, packed, geometry)
+
+    def _pack_folded(self, layer: Any, shape: torch.Size) -> Convolution:
+        mkldnn, geometry = torch.ops.mkldnn, ((1, 1), (0, 0), (2, 2), (1, 1), 1)
+        folded = self.derive(self._fold, layer.weight)
+        packed = mkldnn._reorder_convolution_transpose_weight(folded, *geometry, shape)
+        return _bind(mkldnn._convolution_transpose_pointwise.default, packed, geometry)
+
+    def normalise(
+        self, norm: Any, h: Stream, conv: Any = None, *, keep: bool = False, **options: Any
+    ) -> tuple[Stream, Any]:
+        known = self._norms.get((norm, h.x.shape))
+        weight, bias = known[:2] if known else (self.read(norm.weight), self.read(norm.bias))
+        skip, scale, shift = options.get("skip"), options.get("scale"), options.get("shift")
+        operands = Operands(h.x, h.residual, skip, h.bias, weight, bias, scale, shift, None)
+        if known:
+            y, total = known[2](operands)
+            return Stream(y) if conv is None else self.convolve(conv, y), total
+        result = super().normalise(norm, h, conv, keep=keep, **options)
+        # That call has checked these operands, and later ones will be laid out as they are.
+        if all(a is b for a, b in zip(operands, ready(operands), strict=True)):
+            summed = keep or h.residual is not None or skip is not None
+            settings = Options(norm.num_groups, norm.eps, options.get("silu", False), 0.0, summed)
+            self._norms[norm, h.x.shape] = weight, bias, kernels.prepare_forward(operands, settings)
+        return result
+
+
+def _bind(operation: Any, packed: Tensor, geometry: tuple[Any, ...]) -> Convolution:
+    return lambda x: channels_last(operation(x, packed, None, *geometry, "none", [], ""))
