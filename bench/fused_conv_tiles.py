@@ -2,7 +2,7 @@
 
     python bench/fused_conv_tiles.py --out bench/results/fused_conv-NAME.json
 
-It prints the costs for dvdp_kernels/fused_conv/plan.py that fit the times best, and how much
+It prints the costs for dvdp_kernels/ops/fused_conv/plan.py that fit the times best, and how much
 slower than the best tilings the present costs' choices are. With --fit it only reads the file.
 """
 
@@ -24,7 +24,8 @@ from scipy.optimize import nnls
 import dvdp
 from common.machine import GPU_SIZES, describe_machine
 from dvdp.unet.fast.frozen import freeze
-from dvdp_kernels.fused_conv import Call, Resampling, hopper, plan
+from dvdp_kernels.ops.fused_conv import Call, Resampling, plan
+from dvdp_kernels.ops.fused_conv import cuda as hopper
 
 Row = dict[str, Any]
 

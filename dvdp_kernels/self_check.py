@@ -1,6 +1,5 @@
 """Checks the installed kernels against the reference."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -8,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import adamw_op, backends, fused_conv, ops, winograd
-from .backends import BackendUnavailable, load, use_backend
-from .fused_conv.reference import moments_of
-from .group_norm_op import group_norm
-from .noise import noise_key
+from .ops import adamw, attention, band, convolution, fused_conv
+from .ops.band.noise import noise_key
+from .ops.fused_conv.reference import moments_of
+from .ops.group_norm import group_norm
+from .runtime import backends
+from .runtime.backends import BackendUnavailable, use_backend
 
 # Rounding, with room in float32 for the GPU's faster logarithm and sine in the noise.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 3e-2}
@@ -28,7 +28,7 @@ class Check(NamedTuple):
 
 def check_backend(name: str) -> float:
     """The largest difference from the reference over the band ops, on float32 values near 1."""
-    device = (load(name).DEVICES or ("cpu",))[0]
+    device = (backends.device_types(name) or ("cpu",))[0]
     with use_backend("reference"):
         expected = _band_ops(device)
     with use_backend(name):
@@ -66,7 +66,7 @@ def _difference(actual: list[Tensor], expected: list[Tensor]) -> float:
 
 def _check_band_ops(name: str) -> float:
     if name == "cpu":  # Every installation has it.
-        importlib.import_module(f"{backends.__name__}.cpu")
+        backends.load_extension("_cpu")
     return check_backend(name)
 
 
@@ -87,12 +87,12 @@ def _band_ops(device: str) -> Tensor:
     for memory_format in (torch.contiguous_format, torch.channels_last):
         x, y = (image.contiguous(memory_format=memory_format) for image in images)
         results += [
-            ops.subspace_update(x, gain, gain, key=key),
-            ops.reverse_step(x, y, gain, gain, gain, key=key),
-            ops.solver_step(x, y, (gain, gain), gain, gain, clip=1.0)[0],
-            *ops.q_sample(x, 1, gain, gain, key=key),
-            ops.downsample(x),
-            ops.upsample(x, 1.0, 0.5, key=key),
+            band.subspace_update(x, gain, gain, key=key),
+            band.reverse_step(x, y, gain, gain, gain, key=key),
+            band.solver_step(x, y, (gain, gain), gain, gain, clip=1.0)[0],
+            *band.q_sample(x, 1, gain, gain, key=key),
+            band.downsample(x),
+            band.upsample(x, 1.0, 0.5, key=key),
         ]
     return torch.cat([result.flatten() for result in results])
 
@@ -107,31 +107,31 @@ def _group_norm(device: torch.device) -> list[Tensor]:
 
 
 def _adamw(device: torch.device) -> list[Tensor]:
-    weights, mean, deviation, ema, gradient = _random(device)(5, 2 * adamw_op.ROW)
-    state = adamw_op.State(weights, mean, deviation.square(), ema)
-    gradients = [gradient[: adamw_op.ROW].bfloat16(), gradient[adamw_op.ROW :]]
-    norm = adamw_op.norm(gradients)
+    weights, mean, deviation, ema, gradient = _random(device)(5, 2 * adamw.ROW)
+    state = adamw.State(weights, mean, deviation.square(), ema)
+    gradients = [gradient[: adamw.ROW].bfloat16(), gradient[adamw.ROW :]]
+    norm = adamw.norm(gradients)
     scalars = (torch.tensor(value, device=device) for value in (3, 2.0, 0.25, False))
-    adamw_op.update(state, gradients, adamw_op.Step(0.1, (0.9, 0.99), 0.1, *scalars))
+    adamw.update(state, gradients, adamw.Step(0.1, (0.9, 0.99), 0.1, *scalars))
     return [norm, *state]
 
 
 def _need_matrix_kernels(dtype: torch.dtype) -> None:
-    winograd.extension.load()
-    if winograd.kernel_for(dtype) is None:
+    convolution.extension.load()
+    if convolution.kernel_for(dtype) is None:
         raise BackendUnavailable("this processor uses torch's")
 
 
 def _check_convolution(dtype: torch.dtype) -> float:
     _need_matrix_kernels(dtype)
     random, actual, expected = _random("cpu"), [], []
-    for scheme in winograd.Scheme:
-        side = 1 if scheme is winograd.Scheme.POINTWISE else 3
+    for scheme in convolution.Scheme:
+        side = 1 if scheme is convolution.Scheme.POINTWISE else 3
         x = random(2, 16, 6, 6).to(dtype).requires_grad_()
         weight = random(32, 16, side, side).requires_grad_()
-        layer = winograd.layer_for(weight, dtype, scheme)
+        layer = convolution.layer_for(weight, dtype, scheme)
         assert layer is not None
-        ours, theirs = winograd.apply(layer, x, weight), layer.reference(x.float(), weight)
+        ours, theirs = convolution.apply(layer, x, weight), layer.reference(x.float(), weight)
         grad = random(*ours.shape).to(dtype)
         actual += [ours, *torch.autograd.grad(ours, (x, weight), grad)]
         expected += [theirs, *torch.autograd.grad(theirs, (x, weight), grad.float())]
@@ -142,9 +142,7 @@ def _check_attention(dtype: torch.dtype) -> float:
     _need_matrix_kernels(dtype)
     qkv = _random("cpu")(2, 32, 3, 2, 16).to(dtype)
     mixed = torch.nn.functional.scaled_dot_product_attention(*qkv.float().permute(2, 0, 3, 1, 4))
-    actual = winograd.attend(qkv)
-    assert actual is not None
-    return _difference([actual], [mixed.transpose(1, 2).flatten(2)])
+    return _difference([attention.attend(qkv)], [mixed.transpose(1, 2).flatten(2)])
 
 
 def _check_fused_conv(device: torch.device) -> float:

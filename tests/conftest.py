@@ -28,7 +28,8 @@ CUDA = pytest.param("cuda", marks=ON_GPU)
 def run_on(name):
     """Switches to a back end, or to one kernel of the CPU's, and yields its device."""
     import dvdp_kernels as dk
-    from dvdp_kernels import backends, dispatch
+    from dvdp_kernels.ops.band import dispatch
+    from dvdp_kernels.runtime import cpu
 
     if name == "triton":
         pytest.importorskip("triton")
@@ -36,7 +37,6 @@ def run_on(name):
         pytest.skip("built without nvcc")
     with pytest.MonkeyPatch.context() as patch:
         if name in CPU_KERNELS:
-            cpu = backends.load("cpu")
             if name not in cpu.KERNELS:
                 pytest.skip(f"this processor has no {name}")
             patch.setattr(cpu, "kernel", name)
@@ -73,13 +73,13 @@ def native_device(request):
 @pytest.fixture(params=["winograd", "torch", "fused"])
 def either_convolution(request, monkeypatch):
     """Runs the test on the UNet's CPU kernels, on torch's, and as an sm_90 GPU does."""
-    from dvdp.unet.fast import fused as unet_fused
+    from dvdp_kernels.ops import fused_conv
 
     if request.param != "winograd":
-        monkeypatch.setattr("dvdp_kernels.winograd.kernel_for", lambda dtype: None)
+        monkeypatch.setattr("dvdp_kernels.ops.convolution.kernel_for", lambda dtype: None)
 
-    def serves(device, dtype, really=unet_fused.fused_conv.serves):
+    def serves(device, dtype, really=fused_conv.serves):
         on_cpu = device.type == "cpu" and dtype.itemsize == 2  # where its reference then runs
         return request.param == "fused" and (on_cpu or really(device, dtype))
 
-    monkeypatch.setattr(unet_fused.fused_conv, "serves", serves)
+    monkeypatch.setattr(fused_conv, "serves", serves)

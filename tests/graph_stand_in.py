@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import dvdp_kernels as dk
 from dvdp.common import cuda_graphs
-from dvdp.unet.fast import frozen as unet_frozen
-from dvdp_kernels import modes
+from dvdp_kernels.ops import convolution
+from dvdp_kernels.runtime import torch_private
 
 aten = torch.ops.aten
 TORCH_VERSIONS = ((2, 11), (2, 12), (2, 13), (2, 14))
@@ -33,8 +33,8 @@ class HostReads(TorchDispatchMode):
 
     def __enter__(self):
         self._patches = stack = ExitStack()
-        depth = modes._len_torch_dispatch_stack
-        stack.enter_context(patch.object(modes, "_len_torch_dispatch_stack", lambda: depth() - 1))
+        depth = torch_private._dispatch_modes
+        stack.enter_context(patch.object(torch_private, "_dispatch_modes", lambda: depth() - 1))
         for name in ("tolist", "numpy", "cpu"):  # On a CPU these pass the dispatcher by.
             error = Fault(f"a host read: Tensor.{name}")
             stack.enter_context(patch.object(torch.Tensor, name, side_effect=error))
@@ -241,7 +241,7 @@ def stand_in(version):
         patch.object(torch._C, "_cuda_clearCublasWorkspaces", device.clear_workspaces, create=True),
         patch.object(cuda_graphs, "_DEVICE_TYPE", "cpu"),
         patch.object(cuda_graphs, "_side_streams", {}),
-        patch.object(unet_frozen, "_onednn_serves", lambda dtype: False),
+        patch.object(convolution, "onednn_serves", lambda dtype: False),
         dk.use_backend("reference"),
     ):
         yield device

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dvdp
 from dvdp.unet.network import UNET_PRESETS
-from dvdp_kernels import winograd
+from dvdp_kernels.ops import convolution
 from unet import peer
 from unet.turns import Turns
 
@@ -109,7 +109,7 @@ def _host_peak(run: peer.Run, calls: int) -> int:
     tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter)]
     storages = [t.untyped_storage() for t in tensors if t.is_cpu and not t.is_mkldnn]
     alive = sum({s.data_ptr(): s.nbytes() for s in storages}.values())
-    alive += sum(t.nbytes for t in tensors if t.is_mkldnn) + winograd.scratch_bytes()
+    alive += sum(t.nbytes for t in tensors if t.is_mkldnn) + convolution.scratch_bytes()
     del tensors, storages
     with torch.profiler.profile(profile_memory=True) as profile:
         run(calls)

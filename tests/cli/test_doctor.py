@@ -7,8 +7,10 @@ import torch
 import dvdp_kernels as dk
 from dvdp.cli import doctor, main, trial
 from dvdp.common import cuda_graphs
-from dvdp_kernels import backends, self_check, winograd
-from dvdp_kernels.adamw_op.operands import Step
+from dvdp_kernels import self_check
+from dvdp_kernels.ops import convolution
+from dvdp_kernels.ops.adamw.operands import Step
+from dvdp_kernels.runtime import backends
 from graph_stand_in import TORCH_VERSIONS, stand_in
 
 FAMILIES = {"band ops", "group_norm", "adamw", "convolution", "attention", "fused convolution"}
@@ -61,9 +63,10 @@ def test_a_wrong_back_end_fails_and_the_rest_are_still_checked(capsys, monkeypat
 )
 def test_a_missing_extension_is_named(extension, family, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, f"dvdp_kernels.{extension}", None)
-    monkeypatch.delitem(sys.modules, f"dvdp_kernels.{family}_op.cpu", raising=False)
-    monkeypatch.setattr(backends, "_load_op", backends._load_op.__wrapped__)
-    monkeypatch.setattr(winograd.extension, "load", winograd.extension.load.__wrapped__)
+    if family != "convolution":
+        monkeypatch.delitem(sys.modules, f"dvdp_kernels.ops.{family}.cpu", raising=False)
+    monkeypatch.setattr(backends, "_module_for", backends._module_for.__wrapped__)
+    monkeypatch.setattr(convolution.extension, "load", convolution.extension.load.__wrapped__)
     found = report(capsys, 1, "--device", "cpu")
     assert failed(found)[0].startswith(family)
     assert "was not built" in found["checks"][failed(found)[0]]["reason"]

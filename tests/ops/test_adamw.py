@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from dvdp_kernels import adamw_op
-from dvdp_kernels.adamw_op import ROW, State, Step, reference
+from dvdp_kernels.ops import adamw
+from dvdp_kernels.ops.adamw import ROW, State, Step, reference
 from offline_compiler import access_bits, compile_instead_of_launching, resource_usage
 
 
@@ -43,12 +43,12 @@ def test_equals_torchs_optimiser(update_device, dtype, betas, divisor, monkeypat
     for count in range(3):
         gradients = [part.roll(7) for part in gradients]
         whole = torch.cat([part.double() for part in gradients])
-        torch.testing.assert_close(adamw_op.norm(gradients), whole.norm().float())
+        torch.testing.assert_close(adamw.norm(gradients), whole.norm().float())
         twin.grad = whole / (divisor or 1)
         optimizer.step()
         average.lerp_(twin, 0.25)
         step = a_step(update_device, count, betas, divisor)
-        adamw_op.update(state, [part.clone() for part in gradients], step)
+        adamw.update(state, [part.clone() for part in gradients], step)
     moments = optimizer.state[twin]
     torch.testing.assert_close(state.weights, twin.float(), rtol=1e-6, atol=1e-7)
     torch.testing.assert_close(state.ema, average.float(), rtol=1e-6, atol=1e-7)
@@ -61,8 +61,8 @@ def test_a_skipped_step_changes_nothing(update_device, bad):
     state, gradients = operands(torch.bfloat16, update_device)
     state.ema.neg_()
     gradients[0][-1], before = bad, [buffer.clone() for buffer in state]
-    assert not adamw_op.norm(gradients).isfinite()
-    adamw_op.update(state, gradients, a_step(update_device, divisor=bad, skipped=True))
+    assert not adamw.norm(gradients).isfinite()
+    adamw.update(state, gradients, a_step(update_device, divisor=bad, skipped=True))
     assert all(map(torch.equal, state, before))
 
 
@@ -70,13 +70,13 @@ def test_what_does_not_fit_never_reaches_a_kernel():
     state, (gradient,) = operands(torch.float32, "cpu", (2,))
     for bad in (gradient[1:], gradient[::2], gradient.double(), gradient.to("meta")):
         with pytest.raises(ValueError, match="not a dense buffer"):
-            adamw_op.update(state, [bad], a_step("cpu"))
+            adamw.update(state, [bad], a_step("cpu"))
     with pytest.raises(RuntimeError, match="split"):
-        adamw_op.update(state, [gradient, gradient], a_step("cpu"))
+        adamw.update(state, [gradient, gradient], a_step("cpu"))
 
 
 def check_compiled_kernels(capability):
-    from dvdp_kernels.adamw_op import triton as backend
+    from dvdp_kernels.ops.adamw import triton as backend
 
     compiled = compile_instead_of_launching(capability, backend.update_kernel)
     backend.update(*operands(torch.bfloat16, "cpu", (1, 1)), a_step("cpu"))

@@ -12,10 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hopper_on_host
-from dvdp_kernels import fused_conv
-from dvdp_kernels.fused_conv import Call, Norm, Resampling, dispatch, hopper, plan
-from dvdp_kernels.fused_conv.reference import moments_of
-from dvdp_kernels.group_norm_op.reference import evaluate
+from dvdp_kernels.ops import fused_conv
+from dvdp_kernels.ops.fused_conv import Call, Norm, Resampling, dispatch, plan
+from dvdp_kernels.ops.fused_conv import cuda as hopper
+from dvdp_kernels.ops.fused_conv.reference import moments_of
+from dvdp_kernels.ops.group_norm.reference import evaluate
 from offline_compiler import cuobjdump
 
 HOPPER = pytest.param("cuda", marks=pytest.mark.gpu)

@@ -48,7 +48,7 @@ def test_cuda_kernels_move_aligned_images_128_bits_at_a_time(extension):
 
 def compile_triton(capability, cases):
     torch.cuda.is_available, torch.cuda.current_device = lambda: True, lambda: None
-    from dvdp_kernels.backends import triton as backend
+    from dvdp_kernels.ops.band import triton as backend
 
     backend.DEVICES = ("cpu",)
     compiled = compile_instead_of_launching(capability, backend.band_sum)

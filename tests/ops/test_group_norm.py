@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dvdp_kernels as dk
-from dvdp_kernels.backends import cpu
-from dvdp_kernels.group_norm_op.kernels import add_up
+from dvdp_kernels.ops.group_norm import add_up
+from dvdp_kernels.runtime import cpu
 
 GPU = torch.cuda.is_available()
 IMAGES = ("x", "residual", "skip")

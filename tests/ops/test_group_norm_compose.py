@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 import dvdp_kernels as dk
 import group_norm as benchmark
-from dvdp_kernels.group_norm_op.operands import Operands
+from dvdp_kernels.ops.group_norm.operands import Operands
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -18,8 +18,8 @@ def compile_kernels(capability, shapes):
     """Compiles what a training step would launch on images of these shapes, and reports on it."""
     import torch
 
-    from dvdp_kernels.group_norm_op import kernels, operands, triton_kernels
-    from dvdp_kernels.group_norm_op import triton as backend
+    from dvdp_kernels.ops.group_norm import dispatch, operands, triton_kernels
+    from dvdp_kernels.ops.group_norm import triton as backend
 
     compiled = compile_instead_of_launching(
         capability, triton_kernels.forward_kernel, triton_kernels.backward_kernel
@@ -33,9 +33,9 @@ def compile_kernels(capability, shapes):
         else:
             call = operands.Operands(x, None, None, *[vector] * 3, table, table, torch.tensor(0))
         options = operands.Options(32, 1e-5, True, 0.0 if extra else 0.1, bool(extra))
-        y, total, statistics = kernels.empty_results(call, options)
+        y, total, statistics = dispatch.empty_results(call, options)
         backend.forward(call, options, y, total, statistics)
-        grads = kernels.empty_gradients(y, total, own, True)
+        grads = dispatch.empty_gradients(y, total, own, True)
         backend.backward(call.summed(total) if extra else call, options, statistics, grads)
 
     for kernel in compiled:

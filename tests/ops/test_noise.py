@@ -9,7 +9,7 @@ from scipy import stats
 
 import dense
 import dvdp_kernels as dk
-from dvdp_kernels.backends import philox
+from dvdp_kernels.ops.band import philox
 
 # Counter, key and output, from the known-answer vectors of Random123 (Salmon et al., 2011).
 KNOWN_ANSWERS = [

@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dvdp_kernels as dk
-from dvdp_kernels import winograd
-from dvdp_kernels.winograd import Layer, Scheme
+from dvdp_kernels.ops import attention as ours_attention
+from dvdp_kernels.ops import convolution
+from dvdp_kernels.ops.convolution import Layer, Scheme
 
-each_kernel = pytest.mark.parametrize("kernel", winograd.available())
+each_kernel = pytest.mark.parametrize("kernel", convolution.available())
 KINDS = {
     "linear": (Scheme.POINTWISE, (), F.linear),
     "1x1": (Scheme.POINTWISE, (1, 1), F.conv2d),
@@ -53,7 +54,7 @@ def with_gradients(function, x, weight, bias, grad):
 
 def ours(layer, x, weight, bias, grad):
     x, grad = x.to(layer.dtype), grad.to(layer.dtype)
-    return with_gradients(lambda *a: winograd.apply(layer, *a), x, weight, bias.float(), grad)
+    return with_gradients(lambda *a: convolution.apply(layer, *a), x, weight, bias.float(), grad)
 
 
 def small_integers(shape):
@@ -83,7 +84,7 @@ def test_is_exact_on_small_integers(kernel, kind, sizes, channels_last, weight_d
     actual = ours(layer, x, weight.to(weight_dtype), bias, grad)
     for found, wanted in zip(actual, expected, strict=True):
         assert torch.equal(found, wanted.to(found.dtype))
-    (frozen,) = winograd.freeze([(layer, weight.to(weight_dtype), bias)])
+    (frozen,) = convolution.freeze([(layer, weight.to(weight_dtype), bias)])
     assert torch.equal(frozen(x.to(layer.dtype)), actual[0])
     assert actual[0].stride(-1 if kind == "linear" else 1) == 1
 
@@ -169,14 +170,14 @@ def test_what_does_not_fit_never_reaches_the_kernel(kernel):
 
 
 def test_a_broken_extension_is_named(monkeypatch):
-    monkeypatch.setattr(winograd.extension, "load", lambda: __import__("missing_extension"))
+    monkeypatch.setattr(convolution.extension, "load", lambda: __import__("missing_extension"))
     with pytest.warns(UserWarning, match="missing_extension"):
-        assert winograd.available.__wrapped__() == ()
+        assert convolution.available.__wrapped__() == ()
 
 
 def test_the_reference_back_end_does_without_it():
     with dk.use_backend("reference"):
-        assert winograd.layer_for(torch.zeros(16, 16, 3, 3), torch.float32) is None
+        assert convolution.layer_for(torch.zeros(16, 16, 3, 3), torch.float32) is None
 
 
 @each_kernel
@@ -185,7 +186,10 @@ def test_second_and_batched_derivatives(kernel, kind):
     torch.manual_seed(0)
     layer, function, *tensors, grad = problem(kernel, kind, (2, 16, 5, 4), 32)
     results = []
-    for run, dtype in ((lambda *a: winograd.apply(layer, *a), layer.dtype), (function, grad.dtype)):
+    for run, dtype in (
+        (lambda *a: convolution.apply(layer, *a), layer.dtype),
+        (function, grad.dtype),
+    ):
         leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in tensors]
         y, grads = run(*leaves), torch.stack([grad, grad.flip(0)]).to(dtype)
         batched = torch.autograd.grad(y, leaves, grads, retain_graph=True, is_grads_batched=True)
@@ -206,8 +210,8 @@ def test_a_gradient_is_written_to_its_place(kernel, uses):
     expected = with_gradients(function, x, weight, bias, grad)[2]
     weight, place = weight.float().requires_grad_(), torch.empty_like(weight, dtype=torch.bfloat16)
     weight.grad_dtype = None
-    with winograd.gradients_into({weight: place}):
-        y = sum(winograd.apply(layer, x.to(layer.dtype), weight) for _ in range(uses))
+    places = [place, None][:uses]
+    y = sum(convolution.apply(layer, x.to(layer.dtype), weight, None, to) for to in places)
     (found,) = torch.autograd.grad(y, weight, grad.to(y.dtype))
     assert torch.equal(found.double(), uses * expected)
     assert uses > 1 or found.data_ptr() == place.data_ptr()
@@ -248,13 +252,13 @@ def attention(qkv):
 def test_attention_is_as_accurate_as_torchs(kernel, sizes, spread, threads):
     samples, tokens, heads, depth = sizes
     torch.manual_seed(sum(sizes))
-    dtype = winograd.extension.dtype_of(kernel)
+    dtype = convolution.extension.dtype_of(kernel)
     qkv = (spread * torch.randn(samples, 16 * tokens, 3, heads, 16 * depth)).to(dtype)
-    exact, found = attention(qkv.double()), winograd.attention.attend(kernel, qkv)
+    exact, found = attention(qkv.double()), ours_attention.cpu.attend(kernel, qkv)
     assert error(found, exact) <= 3 * error(attention(qkv), exact) + torch.finfo(dtype).eps
     torch.set_num_threads(threads)
     qkv[:-1] = torch.nan
-    again = winograd.attention.attend(kernel, qkv)
+    again = ours_attention.cpu.attend(kernel, qkv)
     assert torch.equal(again[-1], found[-1])
     assert again[:-1].isnan().all()
 
@@ -262,4 +266,4 @@ def test_attention_is_as_accurate_as_torchs(kernel, sizes, spread, threads):
 def test_attention_leaves_to_torch_what_it_cannot_do():
     qkv = torch.randn(1, 32, 3, 2, 32)
     for other in (qkv[:, :24], qkv[..., :8], qkv[:0], qkv.double(), qkv.clone().requires_grad_()):
-        assert winograd.attend(other) is None
+        torch.testing.assert_close(ours_attention.attend(other), attention(other), atol=0, rtol=0)

@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounter
 import dvdp_kernels as dk
 from dvdp import Process, StepConfig, TrainStep
 from dvdp.training import step as train_step
-from dvdp_kernels.adamw_op import reference
+from dvdp_kernels.ops.adamw import reference
 from graph_stand_in import Fault, HostReads
 from unets import random_unet
 

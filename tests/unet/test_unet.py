@@ -120,7 +120,7 @@ def test_an_altered_convolution_is_called(change):
 
 def test_compiles_without_a_break(monkeypatch):
     # A compiler sees torch's convolution, so the eager side must use it too.
-    monkeypatch.setattr("dvdp_kernels.winograd.kernel_for", lambda dtype: None)
+    monkeypatch.setattr("dvdp_kernels.ops.convolution.kernel_for", lambda dtype: None)
     unet, (u, t, labels) = random_unet(classes=3, multipliers=(1, 2), attention_levels=()), inputs()
     compiled = torch.compile(unet, backend="aot_eager", fullgraph=True)
     grads = [torch.autograd.grad(f(u, t, labels), unet.stem.weight, u) for f in (compiled, unet)]

@@ -12,7 +12,7 @@ from torch import nn
 from conftest import CUDA
 from dvdp.unet.fast.frozen import freeze
 from dvdp.unet.fast.fused import FusedWeights, can_fuse
-from dvdp_kernels import fused_conv
+from dvdp_kernels.ops import fused_conv
 from unets import random_unet
 
 SHAPES = [{}, {"channels": 5, "classes": 3, "multipliers": (1, 1, 3), "width": 48, "dropout": 0.2}]

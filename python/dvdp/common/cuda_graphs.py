@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, cuda
 
+from dvdp_kernels import runtime
+
 _MOST_GRAPHS = 8
 
 
@@ -28,7 +30,8 @@ _switched_off = ContextVar("switched_off", default=False)
 
 
 def available(device: torch.device) -> bool:
-    return device.type == _DEVICE_TYPE and not _switched_off.get()
+    wanted = device.type == _DEVICE_TYPE and not _switched_off.get()
+    return wanted and runtime.can_clear_cublas_workspaces()
 
 
 @contextmanager
@@ -123,11 +126,11 @@ def _own_workspaces() -> Iterator[None]:
     torch keeps one for each stream. It frees them when Inductor captures and, from 2.12, when any
     graph of that stream dies. Memory that is freed within a pool stays that pool's.
     """
-    torch._C._cuda_clearCublasWorkspaces()
+    runtime.clear_cublas_workspaces()
     try:
         yield
     finally:
-        torch._C._cuda_clearCublasWorkspaces()
+        runtime.clear_cublas_workspaces()
 
 
 @contextmanager

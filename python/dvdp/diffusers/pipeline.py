@@ -28,7 +28,7 @@ from dvdp.runs.class_names import ClassNames, listed
 from dvdp.runs.diffusers_configs import LatentScaling
 from dvdp.runs.sample_limits import check_count, check_room
 from dvdp.unet.fast.replay import denoiser
-from dvdp.unet.fast.weights import is_hooked
+from dvdp_kernels.runtime import is_hooked
 
 Labels = int | str | Sequence[int | str | None] | Tensor
 

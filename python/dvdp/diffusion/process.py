@@ -22,6 +22,7 @@ from dvdp.diffusion.denoiser import (
 )
 from dvdp.diffusion.schedule import TIMESTEPS, Schedule, as_integers, check_choice
 from dvdp.diffusion.wrappers import Prepared
+from dvdp_kernels import runtime
 
 PREDICTIONS = ("eps", "v")
 
@@ -327,7 +328,7 @@ class Process:
         else:
             low, high = self._stage_range(stage)
             message = f"t must be between {low} and {high} in stage {stage}"
-            torch._assert_async(((low <= t) & (t <= high)).all(), message)
+            runtime.assert_on_device(((low <= t) & (t <= high)).all(), message)
             stages = [operator.index(stage)]
         return t.to(images.device, torch.int64).expand(len(images)), stages
 

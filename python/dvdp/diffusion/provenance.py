@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dvdp.diffusion.wrappers import Model, layers_of
-from dvdp_kernels import modes
+from dvdp_kernels import runtime
 
 if TYPE_CHECKING:
     from dvdp.diffusion.process import Process
@@ -36,8 +36,8 @@ def measure(images: Tensor, *, may_wait: bool = False) -> Extremes | None:
         hidden = torch.compiler.is_exporting()
     else:
         capturing = images.is_cuda and torch.cuda.is_current_stream_capturing()
-        hidden = capturing or modes.is_observed() or images.is_meta
-    if hidden or modes.is_transformed():
+        hidden = capturing or runtime.is_observed() or images.is_meta
+    if hidden or runtime.is_transformed():
         return None
     extremes: Extremes = [*images.detach().aminmax()]
     if not compiling and (images.is_cpu or may_wait):

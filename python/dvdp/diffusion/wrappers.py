@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from dvdp_kernels import runtime
+
 Model = Callable[..., Any]
 
 
@@ -34,8 +36,8 @@ def layers_of(model: Model) -> list[Model]:
     elif isinstance(model, Wrapper):
         inner = getattr(model, model.wraps)
     else:
-        inner = getattr(model, "_orig_mod", None)  # torch.compile's
-    return [model] if inner is None else [model, *layers_of(inner)]
+        inner = runtime.uncompiled(model)
+    return [model] if inner is None or inner is model else [model, *layers_of(inner)]
 
 
 def null_label_of(model: Model) -> int | None:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dvdp_kernels import runtime
+
 _SWITCHES = {"training", "checkpointing", "gradient_checkpointing"}
 # diffusers' ways to compute the same attention.
 _PLAIN_ATTENTION = {
@@ -26,7 +28,7 @@ def first_hook(model: nn.Module) -> str | None:
     """Code that runs with a layer. It may change the result, or only watch."""
     for name, layer in model.named_modules():
         patched = any(callable(getattr(type(layer), key, None)) for key in vars(layer))
-        if patched or layer._forward_hooks or layer._forward_pre_hooks:
+        if patched or runtime.has_forward_hooks(layer):
             return f"a hook on {name or 'it'}"
     return None
 

@@ -13,6 +13,7 @@ from dvdp.common.config import TrainConfig
 from dvdp.common.ranks import Ranks
 from dvdp.data.images import Batch, Images
 from dvdp.training.signals import STOP_SIGNALS
+from dvdp_kernels import runtime
 
 _MOST_WORKERS = 8
 
@@ -99,4 +100,4 @@ def load_batches(
         yield from batches
     finally:
         if workers:  # They ignore SIGTERM, so Python would wait for them for ever at exit.
-            batches._shutdown_workers()  # type: ignore[attr-defined]
+            runtime.stop_workers(batches)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from dvdp_kernels import adamw_op
+from dvdp_kernels.ops import adamw
 
 # Each parameter starts on a cache line of its own.
 _ALIGNMENT = 64
@@ -30,7 +30,7 @@ class FlatAdamW:
                 if (parameter.dim() > 1) == matrices:
                     self._offsets[name] = total
                     total += _round_up(parameter.numel(), _ALIGNMENT)
-            ends.append(total := _round_up(total, adamw_op.ROW))
+            ends.append(total := _round_up(total, adamw.ROW))
         self.matrix_count = ends[0]
 
         self.weights = next(iter(parameters.values())).new_zeros(total)
@@ -72,16 +72,16 @@ class FlatAdamW:
         loss_scale: Tensor | None,
     ) -> Tensor:
         """Uses up the gradients. Returns whether they were not finite, and so changed nothing."""
-        norm = adamw_op.norm(self.gradient_buffers)
+        norm = adamw.norm(self.gradient_buffers)
         skipped, divisor = ~norm.isfinite(), loss_scale
         if clip_norm:
             divisor = (norm / clip_norm).clamp(min=1 if loss_scale is None else loss_scale)
         # The decay is (1 + n) / (10 + n) at first, so that the average forgets the initial weights.
         rate = (9 / (11 + self._updates)).clamp(min=1 - ema_decay)
-        adamw_op.update(
-            adamw_op.State(self.weights, self._mean, self._square, self.ema),
+        adamw.update(
+            adamw.State(self.weights, self._mean, self._square, self.ema),
             self.gradient_buffers,
-            adamw_op.Step(lr, betas, weight_decay, self._updates, divisor, rate, skipped),
+            adamw.Step(lr, betas, weight_decay, self._updates, divisor, rate, skipped),
         )
         self._updates += ~skipped
         return skipped

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -15,9 +16,10 @@ from dvdp.diffusion.provenance import training_of
 from dvdp.diffusion.wrappers import Prepared
 from dvdp.training.flat_adamw import FlatAdamW
 from dvdp.unet.fast.fused import FusedWeights, can_fuse
-from dvdp.unet.fast.weights import Weights, copy_all
+from dvdp.unet.fast.weights import Weights
 from dvdp.unet.network import UNet, is_stock
-from dvdp_kernels import winograd
+from dvdp_kernels.ops import convolution
+from dvdp_kernels.runtime import copy_all, has_gradient_hooks
 
 _FIRST_LOSS_SCALE = 2.0**16
 _LOSS_SCALE_PATIENCE = 2000
@@ -96,12 +98,16 @@ class TrainStep:
         self._leaves: dict[str, Tensor] = dict(self._parameters)
         self._half: Tensor | None = None
         self._places: dict[Tensor, Tensor] = {}
+        self._weights = Weights(dtype)
         if dtype != torch.float32:
             self._use_half_precision(dtype)
-        elif stock and config.accumulation == 1 and self.device.type == "cpu":
+        elif (
+            stock and not config.compile and config.accumulation == 1 and self.device.type == "cpu"
+        ):
             pairs = zip(self._parameters.values(), self._optimizer.gradients.values(), strict=True)
             # A hook may keep the gradient that it is shown, so it gets one of its own.
-            self._places = {p: place for p, place in pairs if not p._backward_hooks}
+            self._places = {p: place for p, place in pairs if not has_gradient_hooks(p)}
+            self._network = partial(model.run, self._weights)  # type: ignore
         graphs = stock if config.graphs is None else config.graphs
         graphs = graphs and cuda_graphs.available(self.device)
         self._graphs = cuda_graphs.Graphs(self.device) if graphs else None
@@ -116,7 +122,7 @@ class TrainStep:
         optimizer, buffer = self._optimizer, self._optimizer.gradient_buffers[0]
         shared = buffer.dtype == dtype
         half = buffer if shared else buffer.new_empty(optimizer.matrix_count, dtype=dtype)
-        if winograd.layer_for(self.model.time1.weight, dtype):
+        if convolution.layer_for(self.model.time1.weight, dtype):
             for name, view in optimizer.views(half).items():
                 self._leaves[name] = leaf = self._parameters[name].detach().requires_grad_()
                 leaf.grad_dtype, self._places[leaf] = None, view
@@ -127,7 +133,8 @@ class TrainStep:
                 if shared and view.numel() >= _LARGE_MATRIX:
                     leaf.register_hook(view.copy_)
         stand_ins: dict[Tensor, Tensor] = {p: self._leaves[n] for n, p in self._parameters.items()}
-        model, plain = self.model, Weights(dtype, stand_ins)
+        model, plain = self.model, self._weights
+        plain.stand_ins = stand_ins
         fused = FusedWeights(dtype, stand_ins).use(model) if can_fuse(model, dtype) else plain
 
         def network(u: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
@@ -191,10 +198,8 @@ class TrainStep:
             extra = {} if labels is None else {"labels": labels[start : start + len(piece)]}
             if piece.dtype == torch.uint8:
                 piece = piece.float().div_(127.5).sub_(1)
-            with (
-                torch.autocast(self.device.type, dtype, dtype != torch.float32, False),
-                winograd.gradients_into(self._places),
-            ):
+            self._weights.places = dict(self._places)
+            with torch.autocast(self.device.type, dtype, dtype != torch.float32, False):
                 loss = self.process.loss(Prepared(self._network), piece, stage=stage, **extra)  # type: ignore[arg-type]
             loss = loss * (len(piece) / count)
             scaled = loss * self._loss_scale if config.precision == "fp16" else loss
@@ -216,9 +221,9 @@ class TrainStep:
             lr, config.betas, config.weight_decay, config.clip_norm, config.ema_decay, scale
         )
         if scale is not None:
-            torch._amp_update_scale_(
-                scale, self._good_steps, skipped.float(), 2.0, 0.5, _LOSS_SCALE_PATIENCE
-            )
+            good = self._good_steps.add_(1).mul_(~skipped).remainder_(_LOSS_SCALE_PATIENCE)
+            moved = scale * torch.where(skipped, 0.5, 2.0)
+            scale.copy_(torch.where((good == 0) & moved.isfinite(), moved, scale))
         return skipped
 
     def _state(self) -> dict[str, Tensor]:

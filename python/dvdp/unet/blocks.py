@@ -2,38 +2,19 @@
 
 from typing import TypeVar
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dvdp.unet.config import UNetConfig
 from dvdp.unet.fast.weights import Stream, Weights
-from dvdp_kernels import winograd
+from dvdp_kernels.ops.attention import attend
 
 Layer = TypeVar("Layer", bound=nn.Module)
-
-# Without AMX, torch's fused bfloat16 attention runs at under half the speed of two plain products.
-# Those store their scores, so they serve short sequences only; the shortest do not repay the calls.
-_MOST_PLAIN_TOKENS = 0 if torch.cpu._is_amx_tile_supported() else 256
 
 
 def zeroed(layer: Layer) -> Layer:
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
-
-
-def _attend(qkv: Tensor) -> Tensor:
-    """From (N, tokens, 3, heads, depth) to (N, tokens, heads × depth)."""
-    if (mixed := winograd.attend(qkv)) is not None:
-        return mixed
-    # Unbinding first makes backward stack the three gradients in the layout of `qkv`.
-    query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
-    if qkv.is_cpu and qkv.dtype == torch.bfloat16 and 16 < qkv.shape[1] <= _MOST_PLAIN_TOKENS:
-        mixed = ((query * query.shape[3] ** -0.5) @ key.mT).softmax(-1) @ value
-    else:
-        mixed = F.scaled_dot_product_attention(query, key, value)
-    return mixed.transpose(1, 2).flatten(2)
 
 
 class Attention(nn.Module):
@@ -46,7 +27,7 @@ class Attention(nn.Module):
 
     def forward(self, weights: Weights, h: Stream) -> Stream:
         qkv, x = weights.project(self.norm, h, self.qkv)
-        return weights.add_linear(self.out, _attend(qkv.unflatten(2, (3, self.heads, -1))), x)
+        return weights.add_linear(self.out, attend(qkv.unflatten(2, (3, self.heads, -1))), x)
 
 
 class Block(nn.Module):

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 from torch.utils.checkpoint import checkpoint
 
 from dvdp.unet.blocks import Attention, Block, zeroed
 from dvdp.unet.config import UNET_PRESETS, UNetConfig
-from dvdp.unet.fast.weights import Stream, Weights, is_custom, is_hooked
+from dvdp.unet.fast.weights import Stream, Weights, is_custom
+from dvdp_kernels.runtime import has_global_hooks, is_hooked
 
 __all__ = ["UNET_PRESETS", "UNet", "UNetConfig"]
 
@@ -154,7 +154,7 @@ _CONTAINERS_AND_NORM = (UNet, Block, Attention, nn.ModuleList, nn.GroupNorm)
 
 def is_stock(model: object) -> bool:
     """Whether this is our UNet with no code of the user's in it, so that it may be replayed."""
-    if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+    if has_global_hooks():
         return False
     return type(model) is UNet and not any(
         is_hooked(module) if type(module) in _CONTAINERS_AND_NORM else is_custom(module)

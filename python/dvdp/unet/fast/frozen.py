@@ -8,27 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dvdp.unet.fast.fused import FusedWeights, can_fuse
-from dvdp.unet.fast.weights import Stream, Weights, channels_last, copy_all, scheme_of
+from dvdp.unet.fast.weights import Stream, Weights, scheme_of
 from dvdp.unet.network import UNet
-from dvdp_kernels import winograd
-from dvdp_kernels.group_norm_op import kernels
-from dvdp_kernels.group_norm_op.operands import Operands, Options, ready
-from dvdp_kernels.winograd import Convolution
+from dvdp_kernels.ops import convolution, group_norm
+from dvdp_kernels.ops.convolution import Convolution
+from dvdp_kernels.ops.group_norm import Operands, Options
+from dvdp_kernels.runtime import copy_all, repeatable_conv_transpose
 
 
 def freeze(model: UNet, dtype: torch.dtype) -> "FrozenWeights":
     if can_fuse(model, dtype):
         return FrozenFusedWeights(dtype, model)
     on_cpu = all(parameter.is_cpu for parameter in model.parameters())
-    return (PackedWeights if on_cpu and _onednn_serves(dtype) else FrozenWeights)(dtype, model)
-
-
-def _onednn_serves(dtype: torch.dtype) -> bool:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return False
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return dtype == torch.float32
+    return (PackedWeights if on_cpu and convolution.onednn_serves(dtype) else FrozenWeights)(
+        dtype, model
+    )
 
 
 class FrozenWeights(Weights):
@@ -76,14 +70,10 @@ class FrozenWeights(Weights):
     def _spread(self, x: Tensor, folded: Tensor) -> Tensor:
         if not x.is_cuda:
             return super()._spread(x, folded)
-        # Some of cuDNN's transposed convolutions add in any order; a seed must give one image.
-        cudnn: Any = torch.backends.cudnn
-        geometry = ((2, 2), (1, 1), (1, 1), True, (0, 0), 1)
-        flags = (cudnn.benchmark, True, cudnn.enabled, cudnn.conv.fp32_precision == "tf32")
-        return torch._convolution(x, folded, None, *geometry, *flags)
+        return repeatable_conv_transpose(x, folded)  # A seed must give one image.
 
     def total(self, h: Stream) -> Tensor:
-        total = None if h.residual is None else kernels.add_up(*h)
+        total = None if h.residual is None else group_norm.add_up(*h)
         return super().total(h) if total is None else total
 
 
@@ -102,18 +92,18 @@ class PackedWeights(FrozenWeights):
     _not_copied = (nn.Conv2d, nn.Linear)
 
     def __init__(self, dtype: torch.dtype, model: UNet) -> None:
-        self._kernels: dict[Any, winograd.Layer] = {}
+        self._kernels: dict[Any, convolution.Layer] = {}
         enlarging = set(model.up)
         for layer in model.modules():
             if isinstance(layer, self._not_copied):
-                scheme = winograd.Scheme.ENLARGE if layer in enlarging else scheme_of(layer)
-                if found := winograd.layer_for(layer.weight, dtype, scheme):
+                scheme = convolution.Scheme.ENLARGE if layer in enlarging else scheme_of(layer)
+                if found := convolution.layer_for(layer.weight, dtype, scheme):
                     self._kernels[layer] = found
         super().__init__(dtype, model)
 
     def refresh(self) -> None:
         super().refresh()
-        frozen = winograd.freeze(
+        frozen = convolution.freeze(
             [
                 (found, layer.weight, layer.bias if isinstance(layer, nn.Linear) else None)
                 for layer, found in self._kernels.items()
@@ -121,8 +111,8 @@ class PackedWeights(FrozenWeights):
         )
         # Ours serve every shape. oneDNN lays a convolution out for one, at its first call on it.
         self._layers: dict[nn.Module, tuple[torch.Size | None, Convolution, Tensor | None]] = {
-            layer: (None, convolution, self.read(layer.bias))
-            for layer, convolution in zip(self._kernels, frozen, strict=True)
+            layer: (None, run, self.read(layer.bias))
+            for layer, run in zip(self._kernels, frozen, strict=True)
         }
         self._norms: dict[
             tuple[nn.Module, torch.Size], tuple[Tensor, Tensor, Callable[..., Any]]
@@ -146,22 +136,18 @@ class PackedWeights(FrozenWeights):
         return Stream(known[1](x), known[2])
 
     def _pack_matrix(self, layer: Any, dimensions: int) -> Convolution:
-        weight, bias, mkldnn = self.cast(layer.weight), self.read(layer.bias), torch.ops.mkldnn
+        weight, bias = self.cast(layer.weight), self.read(layer.bias)
         if dimensions == 2:  # The embeddings' matrices are large, and may be used just once.
             return lambda x: F.linear(x, weight, bias)
-        packed = mkldnn._reorder_linear_weight(weight)
-        return lambda x: mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+        return convolution.pack_linear(weight, bias)
 
     def _pack(self, layer: Any, shape: torch.Size) -> Convolution:
-        mkldnn, geometry = torch.ops.mkldnn, (layer.padding, layer.stride, (1, 1), 1)
-        packed = mkldnn._reorder_convolution_weight(self.cast(layer.weight), *geometry, shape)
-        return _bind(mkldnn._convolution_pointwise.default, packed, geometry)
+        weight = self.cast(layer.weight)
+        return convolution.pack_convolution(weight, shape, layer.stride, layer.padding)
 
     def _pack_folded(self, layer: Any, shape: torch.Size) -> Convolution:
-        mkldnn, geometry = torch.ops.mkldnn, ((1, 1), (0, 0), (2, 2), (1, 1), 1)
         folded = self.derive(self._fold, layer.weight)
-        packed = mkldnn._reorder_convolution_transpose_weight(folded, *geometry, shape)
-        return _bind(mkldnn._convolution_transpose_pointwise.default, packed, geometry)
+        return convolution.pack_convolution(folded, shape, (2, 2), (1, 1), transposed=True)
 
     def normalise(
         self, norm: Any, h: Stream, conv: Any = None, *, keep: bool = False, **options: Any
@@ -174,13 +160,9 @@ class PackedWeights(FrozenWeights):
             y, total = known[2](operands)
             return Stream(y) if conv is None else self.convolve(conv, y), total
         result = super().normalise(norm, h, conv, keep=keep, **options)
-        # That call has checked these operands, and later ones will be laid out as they are.
-        if all(a is b for a, b in zip(operands, ready(operands), strict=True)):
-            summed = keep or h.residual is not None or skip is not None
-            settings = Options(norm.num_groups, norm.eps, options.get("silu", False), 0.0, summed)
-            self._norms[norm, h.x.shape] = weight, bias, kernels.prepare_forward(operands, settings)
+        # Later operands will be laid out as these are.
+        summed = keep or h.residual is not None or skip is not None
+        settings = Options(norm.num_groups, norm.eps, options.get("silu", False), 0.0, summed)
+        if run := group_norm.prepare(operands, settings):
+            self._norms[norm, h.x.shape] = weight, bias, run
         return result
-
-
-def _bind(operation: Any, packed: Tensor, geometry: tuple[Any, ...]) -> Convolution:
-    return lambda x: channels_last(operation(x, packed, None, *geometry, "none", [], ""))

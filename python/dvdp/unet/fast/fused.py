@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from dvdp.unet.blocks import Attention, Block
-from dvdp.unet.fast.weights import Stream, Weights, as_image, channels_last
+from dvdp.unet.fast.weights import Stream, Weights, as_image
 from dvdp.unet.network import UNet
-from dvdp_kernels import fused_conv
-from dvdp_kernels.fused_conv import Call, Norm, Resampling
+from dvdp_kernels.ops import fused_conv
+from dvdp_kernels.ops.fused_conv import Call, Norm, Resampling
+from dvdp_kernels.runtime import channels_last
 
 _CHANNEL_MULTIPLE = 8
 

@@ -15,9 +15,8 @@ from dvdp.common import cuda_graphs
 from dvdp.common.cuda_graphs import Graphs
 from dvdp.diffusion.denoiser import Guided, Model, predict
 from dvdp.unet.fast.frozen import FrozenWeights, freeze
-from dvdp.unet.fast.weights import is_hooked
 from dvdp.unet.network import UNet, is_stock
-from dvdp_kernels import modes
+from dvdp_kernels import runtime
 
 Denoiser = Callable[[Tensor, int], Tensor]
 
@@ -42,7 +41,7 @@ def denoiser(
 ) -> Denoiser:
     """`model` as a function of the state and one of `timesteps`, for a trajectory from `u`."""
     unet, scale = model, None
-    if type(model) is Guided and not is_hooked(model):
+    if type(model) is Guided and not runtime.is_hooked(model):
         unet, scale = model.model, model.scale
     labels = conditioning.get("labels")
     if (
@@ -62,8 +61,8 @@ def denoiser(
 def _is_observed(u: Tensor) -> bool:
     """Whether a compiler, a capture or the like expects to see every op."""
     return (
-        modes.is_observed()
-        or modes.is_transformed()
+        runtime.is_observed()
+        or runtime.is_transformed()
         or (u.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 

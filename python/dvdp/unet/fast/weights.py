@@ -1,6 +1,6 @@
 """How the UNet's layers are applied, and where their weights come from."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dvdp_kernels as dk
-from dvdp_kernels import winograd
+from dvdp_kernels.ops import convolution
+from dvdp_kernels.runtime import channels_last, is_hooked
 
 # The kernel size, padding, stride, dilation and groups of the UNet's own convolutions.
 _GEOMETRIES = {
@@ -25,16 +26,6 @@ class Stream(NamedTuple):
     residual: Tensor | None = None
 
 
-def is_hooked(layer: nn.Module) -> bool:
-    return bool(
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or "forward" in layer.__dict__
-    )
-
-
 def is_custom(layer: nn.Module) -> bool:
     """A layer that the user has hooked, altered or replaced (by an adapter, say) must be called."""
     if type(layer) is nn.Conv2d:
@@ -43,27 +34,9 @@ def is_custom(layer: nn.Module) -> bool:
     return type(layer) not in (nn.Linear, nn.Embedding) or is_hooked(layer)
 
 
-def scheme_of(layer: Any) -> winograd.Scheme | None:
+def scheme_of(layer: Any) -> convolution.Scheme | None:
     """Of one of the UNet's own layers. None is the scheme that keeps the size."""
-    return winograd.Scheme.REDUCE if getattr(layer, "stride", None) == (2, 2) else None
-
-
-def copy_all(targets: Iterable[Tensor], sources: Iterable[Tensor], *, add: bool = False) -> None:
-    """One kernel serves all pairs of one kind, but only if each has its target's strides."""
-    batches: dict[tuple[torch.dtype, torch.dtype, bool], tuple[list[Tensor], list[Tensor]]] = {}
-    for target, source in zip(targets, sources, strict=True):
-        kind = (target.dtype, source.dtype, target.stride() == source.stride())
-        to, of = batches.setdefault(kind, ([], []))
-        to.append(target)
-        of.append(source)
-    for to, of in batches.values():
-        (torch._foreach_add_ if add else torch._foreach_copy_)(to, of)
-
-
-def channels_last(x: Tensor) -> Tensor:
-    if torch._C._are_functorch_transforms_active():  # vmap knows no memory formats
-        return x
-    return x.to(memory_format=torch.channels_last)
+    return convolution.Scheme.REDUCE if getattr(layer, "stride", None) == (2, 2) else None
 
 
 class Weights:
@@ -71,6 +44,8 @@ class Weights:
 
     def __init__(self, dtype: torch.dtype, stand_ins: dict[Tensor, Tensor] | None = None) -> None:
         self.dtype, self.stand_ins = dtype, stand_ins or {}
+        # Where backward may write each weight's gradient. A weight's first use takes its place.
+        self.places: dict[Tensor, Tensor] = {}
         self._taps: Tensor | None = None
 
     def read(self, parameter: Any) -> Any:
@@ -91,14 +66,23 @@ class Weights:
         return x if h.bias is None else x + h.bias.to(x.dtype)[:, None, None]
 
     def _by_winograd(
-        self, x: Tensor, weight: Tensor, scheme: winograd.Scheme | None, bias: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        scheme: convolution.Scheme | None,
+        bias: Tensor | None = None,
     ) -> Tensor | None:
         """The layer's result, if our own kernels serve it."""
         if not x.is_cpu or x.dtype is not self.dtype or type(x) is not Tensor:
             return None
         weight = self.read(weight)
-        kernels = winograd.layer_for(weight, self.dtype, scheme)
-        return None if kernels is None else winograd.apply(kernels, x, weight, self.read(bias))
+        kernels = convolution.layer_for(weight, self.dtype, scheme)
+        if kernels is None:
+            return None
+        return convolution.apply(kernels, x, weight, self.read(bias), self._place(weight))
+
+    def _place(self, weight: Tensor) -> Tensor | None:
+        return self.places.pop(weight, None) if self.places else None
 
     def linear(self, layer: Any, x: Tensor) -> Tensor:
         if is_custom(layer):
@@ -125,7 +109,7 @@ class Weights:
         """Nearest upsampling, then `layer`, in at most 4/9 of the arithmetic."""
         if is_custom(layer):
             return Stream(layer(F.interpolate(x, scale_factor=2.0)))
-        if (y := self._by_winograd(x, layer.weight, winograd.Scheme.ENLARGE)) is None:
+        if (y := self._by_winograd(x, layer.weight, convolution.Scheme.ENLARGE)) is None:
             y = self._spread(x, self.derive(self._fold, layer.weight))
         return Stream(channels_last(y), self.read(layer.bias))
 
@@ -148,7 +132,7 @@ class Weights:
 
     def _filters(self, parameter: Tensor) -> Tensor:
         weight: Tensor = self.read(parameter)
-        return weight if winograd.layer_for(weight, self.dtype) else self.cast(parameter)
+        return weight if convolution.layer_for(weight, self.dtype) else self.cast(parameter)
 
     def normalise(
         self, norm: Any, h: Stream, conv: Any = None, *, keep: bool = False, **options: Any
@@ -164,6 +148,7 @@ class Weights:
             x_bias=h.bias,
             residual=h.residual,
             conv_weight=self._filters(conv.weight) if fused else None,
+            conv_weight_grad=self._place(self.read(conv.weight)) if fused else None,
             return_sum=keep,  # type: ignore[call-overload]
             **options,
         )

@@ -1,0 +1,127 @@
+"""Routes a call: straight to a kernel, through autograd, or through torch's dispatcher.
+
+Checks and routing depend only on the operands' metadata. They run once for each signature, so a
+repeated call costs one dictionary look-up, the allocation and the launch.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from ...runtime import PLAIN_TYPES, backends, is_observed, is_transformed
+from ...runtime.dtypes import arithmetic_dtype
+from . import autograd, library
+from .checks import check_call
+from .layout import empty_result, kernel_strides, result_dtype, result_format
+from .noise import fresh_key
+from .operands import KEY, NOISE, Form, Gains, Results, Runner, Tensors, pairs, scalars
+
+_MAX_RUNNERS = 4096
+_runners: dict[tuple[Any, ...], Runner] = {}
+
+
+def band_sum(form: Form, tensors: Tensors, gains: Gains) -> Results:
+    """Computes the primitive, whatever traces, transforms or differentiates the caller."""
+    if gains[NOISE] is not None and tensors[KEY] is None and tensors[NOISE] is None:
+        x = tensors[0]
+        tensors = (*tensors[:KEY], fresh_key(x.device if isinstance(x, Tensor) else "cpu"))
+    if is_observed() or is_transformed():
+        return library.call_op(form, tensors, gains)
+    return run_eagerly(form, tensors, gains, is_grad_enabled())
+
+
+def run_eagerly(form: Form, tensors: Tensors, gains: Gains, recording: bool | None) -> Results:
+    """`recording` is torch's gradient mode, or None once only the kernel remains to be run."""
+    x, y, history, noise, key = tensors
+    try:
+        parts: list[Any] = [
+            form,
+            recording,
+            backends.requested,
+            _describe(x),
+            y is None or _describe(y),
+            history is None or _describe(history),
+            noise is None or _describe(noise),
+            key is None or _describe(key),
+        ]
+        for gain in gains:
+            if gain is None:
+                parts.append(None)
+                continue
+            a, b = gain
+            if type(a) is float is type(b):
+                parts.append(type(gain))
+            else:
+                parts.append((type(gain), _describe_scalar(a), _describe_scalar(b)))
+        signature = tuple(parts)
+        runner = _runners.get(signature)
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        # Either a bad argument, which the checks there name, or a tensor of symbolic shape.
+        signature, runner = (), None
+    if runner is None:
+        if not signature:
+            return library.call_op(form, tensors, gains)
+        if len(_runners) >= _MAX_RUNNERS:
+            _runners.clear()
+        runner = _runners[signature] = _choose_runner(form, tensors, gains, recording)
+    return runner(tensors, gains)
+
+
+def _describe(t: Tensor) -> tuple[Any, ...]:
+    return type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()
+
+
+def _describe_scalar(value: Any) -> Any:
+    return _describe(value) if isinstance(value, Tensor) else type(value)
+
+
+def _choose_runner(form: Form, tensors: Tensors, gains: Gains, recording: bool | None) -> Runner:
+    check_call(form, tensors, gains)
+    operands = [t for t in (*tensors, *scalars(gains)) if isinstance(t, Tensor)]
+    if recording is not None and any(type(t) not in PLAIN_TYPES or t.is_meta for t in operands):
+        return partial(library.call_op, form)
+    if recording and any(t.requires_grad for t in operands):
+        return partial(autograd.differentiable, form)
+
+    backend = backends.module_for(__package__, tensors[0].device.type)
+    if tensors[0].numel() == 0:
+        return partial(empty_results, form)
+    ready_tensors, ready_gains = _kernel_ready(tensors, gains)
+    before, after = (*tensors, *scalars(gains)), (*ready_tensors, *scalars(ready_gains))
+    if all(a is b for a, b in zip(before, after, strict=True)):
+        runner: Runner = backend.prepare(form, tensors, gains)
+        return runner
+    return lambda tensors, gains: run_eagerly(form, *_kernel_ready(tensors, gains), None)
+
+
+def empty_results(form: Form, tensors: Tensors, gains: Gains) -> Results:
+    out = empty_result(form, tensors, tensors[0].device)
+    return out, (torch.empty_like(out) if form[2] == 2 else None)
+
+
+def _kernel_ready(tensors: Tensors, gains: Gains) -> tuple[Tensors, Gains]:
+    """Converts the rare operands that no kernel reads in place, and returns the others as is."""
+    x, key = tensors[0], tensors[KEY]
+    dtype = arithmetic_dtype(result_dtype(tensors))
+    memory_format = result_format(x)
+
+    def image(tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        if kernel_strides(tensor, memory_format != torch.contiguous_format) is None:
+            tensor = tensor.contiguous(memory_format=memory_format)
+        return (tensor.double() if dtype == torch.float64 else tensor).resolve_neg()
+
+    def scalar(value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.device != x.device:
+            return None if value is None else float(value)
+        if value.dim() and value.stride(0) >= 2**31:
+            value = value.contiguous()
+        return value.to(dtype).resolve_neg()
+
+    if key is not None:
+        # A key shared by the batch may stay on the host, and travel with the launch.
+        key = (key if key.dim() == 1 else key.to(x.device)).resolve_neg().contiguous()
+    return (*map(image, tensors[:KEY]), key), pairs([scalar(value) for value in scalars(gains)])

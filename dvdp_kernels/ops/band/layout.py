@@ -1,0 +1,146 @@
+"""Shape, dtype and memory order of a call's results, and its operands as kernels see them."""
+
+import math
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...runtime.torch_private import allocator
+from .operands import KEY, Form, Gains, Scalar, Tensors
+
+
+def result_shape(form: Form, x: Tensor) -> tuple[int, ...]:
+    op, levels, _ = form
+    *leading, height, width = x.shape
+    if op == "upsample":
+        return (*leading, 2 * height, 2 * width)
+    return (*leading, height // 2**levels, width // 2**levels)
+
+
+def result_dtype(tensors: Tensors) -> torch.dtype:
+    dtype: torch.dtype = tensors[0].dtype
+    for tensor in tensors[1:KEY]:
+        if tensor is not None:
+            dtype = torch.promote_types(dtype, tensor.dtype)
+    return dtype
+
+
+def batch_size(shape: Sequence[int]) -> int:
+    return shape[0] if len(shape) > 2 else 1
+
+
+def result_format(x: Tensor) -> torch.memory_format:
+    """Channels-last if `x` is, or is a crop of such a tensor."""
+    if x.dim() in (4, 5) and x.shape[1] > 1 and 0 < x.stride(1) < x.stride(-1):
+        return torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return torch.contiguous_format
+
+
+def empty_result(form: Form, tensors: Tensors, device: torch.device | str) -> Tensor:
+    x = tensors[0]
+    return torch.empty(
+        result_shape(form, x),
+        dtype=result_dtype(tensors),
+        device=device,
+        memory_format=result_format(x),
+    )
+
+
+class Axes(NamedTuple):
+    """Sizes or strides along the five axes of a kernel, in the result's memory order.
+
+    A channels-last result has its channels innermost, and any frames as planes. Any other has one
+    channel, and all that lies between the batch and the rows as planes.
+    """
+
+    sample: int
+    plane: int
+    row: int
+    column: int
+    channel: int
+
+
+def kernel_strides(tensor: Tensor, channels_last: bool) -> Axes | None:
+    """None if the planes are not evenly spaced, which takes at least five dimensions."""
+    strides = tensor.stride()
+    plane_stride, planes = 0, 1
+    for dim in reversed(range(1 + channels_last, tensor.dim() - 2)):
+        if planes == 1:
+            plane_stride = strides[dim]
+        elif tensor.shape[dim] > 1 and strides[dim] != plane_stride * planes:
+            return None
+        planes *= tensor.shape[dim]
+    return Axes(
+        strides[0] if batch_size(tensor.shape) > 1 else 0,
+        plane_stride if planes > 1 else 0,
+        strides[-2],
+        strides[-1],
+        strides[1] if channels_last else 0,
+    )
+
+
+class Resampling(IntEnum):
+    """How `x` and the results relate to the grid of blocks. csrc/call.h has the same."""
+
+    SAME = 0
+    POOL = 1
+    SPREAD = 2
+    HALVE = 3
+
+
+class Image(NamedTuple):
+    dtype: torch.dtype
+    strides: Axes
+
+
+class KernelCall(NamedTuple):
+    """All that a kernel needs to know of a call, but for addresses and the gains' values."""
+
+    resampling: Resampling
+    levels: int  # by which x is finer than the blocks' pixels
+    x_scale: float  # turns sums and copies of x into Dᵏx and Dᵀx
+    blocks: Axes
+    images: list[Image | None]  # x, y, history, noise, out, second
+    gain_strides: list[tuple[int, ...] | None]  # -1 for a number
+    allocate: Callable[[], Tensor]  # one result
+
+
+def describe_call(form: Form, tensors: Tensors, gains: Gains) -> KernelCall:
+    op, levels, results = form
+    x = tensors[0]
+    out = empty_result(form, tensors, "meta")
+    channels_last = result_format(x) != torch.contiguous_format
+    resampling, x_scale, side = Resampling.POOL if levels else Resampling.SAME, 2.0**-levels, 2
+    if op == "upsample":
+        resampling, x_scale = Resampling.SPREAD, 0.5
+    elif op == "downsample":
+        resampling, levels, side = Resampling.HALVE, levels - 1, 1
+    blocks = Axes(
+        batch_size(out.shape),
+        math.prod(out.shape[1 + channels_last : -2]),
+        out.shape[-2] // side,
+        out.shape[-1] // side,
+        out.shape[1] if channels_last else 1,
+    )
+
+    def image(tensor: Tensor | None) -> Image | None:
+        strides = None if tensor is None else kernel_strides(tensor, channels_last)
+        return None if tensor is None or strides is None else Image(tensor.dtype, strides)
+
+    def stride(value: Scalar) -> int:
+        if not isinstance(value, Tensor):
+            return -1
+        return value.stride(0) if value.numel() > 1 else 0
+
+    return KernelCall(
+        resampling,
+        levels,
+        x_scale,
+        blocks,
+        [image(t) for t in (*tensors[:KEY], out, out if results == 2 else None)],
+        [gain and tuple(map(stride, gain)) for gain in gains],
+        allocator(out, x.device),
+    )

@@ -1,0 +1,44 @@
+"""What the two C++ back ends share: describing a call to their extension."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...runtime.dtypes import FLOAT_DTYPES
+from .layout import describe_call
+from .operands import KEY, Form, Gains, Results, Runner, Tensors
+
+
+def make_runner(
+    extension: Any,
+    target: int,
+    context: Callable[[], int],
+    form: Form,
+    tensors: Tensors,
+    gains: Gains,
+) -> Runner:
+    """`target` and `context()` are the kernel and thread count, or the device and stream."""
+    call, key = describe_call(form, tensors, gains), tensors[KEY]
+    if key is None:
+        key_kind = "none"
+    elif key.dim() == 2:
+        key_kind = "per sample"
+    else:
+        key_kind = "host" if key.is_cpu else "shared"
+    launch = extension.Plan(
+        call.resampling,
+        call.levels,
+        call.x_scale,
+        call.blocks,
+        [image and (FLOAT_DTYPES.index(image.dtype), *image.strides) for image in call.images],
+        call.gain_strides,
+        key_kind,
+    ).launch
+    allocate, has_second = call.allocate, call.images[-1] is not None
+
+    def run(tensors: Tensors, gains: Gains) -> Results:
+        out = allocate()
+        second = allocate() if has_second else None
+        launch(tensors, gains, out, second, target, context())
+        return out, second
+
+    return run

@@ -1,0 +1,173 @@
+"""A convolution or a linear layer: checks its tensors, and hands their addresses on."""
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...runtime.torch_private import allocator
+from . import extension
+from .extension import dense
+
+Convolution = Callable[[Tensor], Tensor]
+Source = tuple[int, bool, tuple[int, ...]]  # a weight's address, whether it is float32, its strides
+
+
+class Scheme(enum.IntEnum):
+    """As in csrc/winograd_schemes.h."""
+
+    POINTWISE = 0  # a 1×1 convolution, or a linear layer
+    SAME = 1  # a padded 3×3 convolution
+    ENLARGE = 2  # that, after nearest upsampling
+    REDUCE = 3  # that, with stride 2
+
+
+_ADJOINTS = (0, 1, 4, 5)
+_NO_SOURCE = (0, False, (0, 0, 0))
+
+
+@functools.cache
+def fits(shape: torch.Size, scheme: Scheme) -> bool:
+    taps = ((), (1, 1)) if scheme is Scheme.POINTWISE else ((3, 3),)
+    channels = len(shape) > 1 and all(n and n % extension.MULTIPLE == 0 for n in shape[:2])
+    return channels and shape[2:] in taps
+
+
+class _Side(NamedTuple):
+    """A layer's input or its result."""
+
+    shape: torch.Size
+    as_image: tuple[int, ...]
+    allocate: Callable[[], Tensor]
+
+
+class Layer:
+    """A scheme for weights of one shape. A matrix acts on the last axis, as in `F.linear`."""
+
+    def __init__(self, kernel: str, scheme: Scheme, shape: torch.Size) -> None:
+        if not fits(shape, scheme):
+            raise ValueError(f"no {scheme.name} kernel for weights of shape {tuple(shape)}")
+        self.scheme, self.shape, self.dtype = scheme, shape, extension.dtype_of(kernel)
+        self._outputs, self._inputs = shape[:2]
+        self._is_matrix, self._taps = len(shape) == 2, shape[2:].numel()
+        self.layout = torch.contiguous_format if self._is_matrix else torch.channels_last
+        native = extension.load().Layer
+        self._forward = native(kernel, scheme, self._outputs, self._inputs)
+        self._adjoint = native(kernel, _ADJOINTS[scheme], self._inputs, self._outputs)
+        self._sides = functools.lru_cache(64)(self._find_sides)
+
+    def reference(self, x: Tensor, weight: Tensor) -> Tensor:
+        """What `convolve` computes, in torch's own ops."""
+        weight = weight.to(x.dtype)
+        if self._is_matrix:
+            return F.linear(x, weight)
+        if self.scheme is Scheme.ENLARGE:
+            x = F.interpolate(x, scale_factor=2.0)
+        return F.conv2d(x, weight, None, 1 + (self.scheme is Scheme.REDUCE), self.shape[2] // 2)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        weight = self._readable(weight)
+        return self._convolve(None, self._source(weight), self._wide(bias), x)
+
+    def input_gradient(self, grad: Tensor, weight: Tensor, x_shape: torch.Size) -> Tensor:
+        x_side, y_side = self._sides(x_shape)
+        grad, weight = self._gradient(grad, y_side), self._readable(weight, channels_last=True)
+        # The channels change places, and the taps are read backwards.
+        last_tap = weight.data_ptr() + (self._taps - 1) * self._inputs * weight.element_size()
+        strides = (1, self._taps * self._inputs, -self._inputs)
+        source, out = (last_tap, weight.dtype is torch.float32, strides), x_side.allocate()
+        images = (grad.data_ptr(), y_side.as_image, out.data_ptr(), x_side.as_image)
+        self._adjoint.convolve(*images, 0, source, 0, torch.get_num_threads())
+        return out
+
+    def weight_gradient(self, grad: Tensor, x: Tensor, out: Tensor) -> Tensor:
+        """Fills and returns `out`, which is float32 or bfloat16, in `layout`."""
+        x_side, y_side = self._sides(x.shape)
+        x, grad = dense(x, self.dtype, self.layout), self._gradient(grad, y_side)
+        if self._readable(out, channels_last=True) is not out:
+            raise ValueError(f"cannot write a gradient to {out.dtype} with strides {out.stride()}")
+        if not x.numel():
+            return out.zero_()
+        images = (x.data_ptr(), x_side.as_image, grad.data_ptr(), y_side.as_image)
+        self._forward.gradient(*images, self._source(out), torch.get_num_threads())
+        return out
+
+    def _frozen(self, weight: Tensor, bias: Tensor | None, room: Tensor) -> Convolution:
+        weight, bias = self._readable(weight), None if bias is None else self._wide(bias.clone())
+        self._forward.pack(self._source(weight), room.data_ptr(), torch.get_num_threads())
+        return functools.partial(self._convolve, room, _NO_SOURCE, bias)
+
+    def _convolve(
+        self, packed: Tensor | None, source: Source, bias: Tensor | None, x: Tensor
+    ) -> Tensor:
+        x_side, y_side = self._sides(x.shape)
+        x, y = dense(x, self.dtype, self.layout), y_side.allocate()
+        self._forward.convolve(
+            x.data_ptr(),
+            x_side.as_image,
+            y.data_ptr(),
+            y_side.as_image,
+            0 if packed is None else packed.data_ptr(),
+            source,
+            0 if bias is None else bias.data_ptr(),
+            torch.get_num_threads(),
+        )
+        return y
+
+    def _find_sides(self, shape: torch.Size) -> tuple[_Side, _Side]:
+        if self._is_matrix and shape[-1:] == (self._inputs,):
+            return self._side(*shape), self._side(*shape[:-1], self._outputs)
+        if self._is_matrix or len(shape) != 4 or shape[1] != self._inputs:
+            raise ValueError(f"weights of shape {tuple(self.shape)} do not fit {tuple(shape)}")
+        samples, _, *sides = shape
+        if self.scheme is Scheme.ENLARGE:
+            sides = [2 * side for side in sides]
+        elif self.scheme is Scheme.REDUCE:
+            sides = [(side + 1) // 2 for side in sides]
+        return self._side(*shape), self._side(samples, self._outputs, *sides)
+
+    def _side(self, *sizes: int) -> _Side:
+        like = torch.empty(sizes, dtype=self.dtype, device="meta", memory_format=self.layout)
+        as_image = (1, sizes[-1], 1, like.shape[:-1].numel()) if self._is_matrix else sizes
+        return _Side(like.shape, as_image, allocator(like, torch.device("cpu")))
+
+    def _gradient(self, grad: Tensor, side: _Side) -> Tensor:
+        if grad.shape != side.shape:
+            raise ValueError(f"a gradient of shape {tuple(grad.shape)} does not fit the result")
+        return dense(grad, self.dtype, self.layout)
+
+    def _wide(self, bias: Tensor | None) -> Tensor | None:
+        if bias is None:
+            return None
+        if bias.shape != (self._outputs,):
+            raise ValueError(f"a bias of shape {tuple(bias.shape)} does not fit")
+        return dense(bias.float(), torch.float32, torch.contiguous_format)
+
+    def _readable(self, weight: Tensor, *, channels_last: bool = False) -> Tensor:
+        if weight.shape != self.shape:
+            raise ValueError(f"weights of shape {tuple(weight.shape)} do not fit")
+        if weight.dtype is not torch.float32 and weight.dtype is not torch.bfloat16:
+            weight = weight.float()
+        as_it_is = not channels_last and weight.is_contiguous()
+        return dense(weight, weight.dtype, torch.contiguous_format if as_it_is else self.layout)
+
+    def _source(self, weight: Tensor) -> Source:
+        within = (self._taps, 1) if weight.is_contiguous() else (1, self._inputs)
+        strides = (self._taps * self._inputs, *within)
+        return weight.data_ptr(), weight.dtype is torch.float32, strides
+
+
+def freeze(layers: Sequence[tuple[Layer, Tensor, Tensor | None]]) -> list[Convolution]:
+    """Each layer with its weight and bias as they are now, transformed once for many calls."""
+    if not layers:
+        return []
+    sizes = [layer._forward.packed_bytes for layer, _, _ in layers]
+    # One allocation is large enough for huge pages, which take a fraction of the time to fault in.
+    rooms = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+    extension.load().advise_huge_pages(rooms.data_ptr(), len(rooms))
+    pairs = zip(layers, rooms.split(sizes), strict=True)
+    return [layer._frozen(weight, bias, room) for (layer, weight, bias), room in pairs]

@@ -1,0 +1,129 @@
+"""Group normalisation fused with what surrounds it in a diffusion UNet."""
+
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from ... import runtime
+from .. import convolution
+from . import autograd, dispatch, reference
+from .dispatch import add_up, prepare
+from .operands import Operands, Options, check, ready, result_dtype
+
+__all__ = ["Operands", "Options", "add_up", "group_norm", "prepare"]
+
+
+@overload
+def group_norm(
+    x: Tensor, *args: Any, return_sum: Literal[True], **kwargs: Any
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def group_norm(
+    x: Tensor, *args: Any, return_sum: Literal[False] = False, **kwargs: Any
+) -> Tensor: ...
+def group_norm(  # type: ignore[misc]
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    x_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    skip: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    silu: bool = False,
+    dropout: float = 0.0,
+    dropout_seed: Tensor | None = None,
+    conv_weight: Tensor | None = None,
+    conv_weight_grad: Tensor | None = None,
+    return_sum: bool = False,
+    portable: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Replaces these lines, of which every keyword's part is optional:
+
+        total = torch.cat([x + x_bias[:, None, None] + residual, skip], 1)
+        y = F.group_norm(total, groups, weight, bias, eps)
+        y = y * (1 + scale[:, :, None, None]) + shift[:, :, None, None]
+        y = F.conv2d(F.dropout(F.silu(y), dropout), conv_weight, padding="same")
+        return (y, total) if return_sum else y
+
+    x has shape (N, C, ...), and is read in place when it is channels-last. The arithmetic is
+    fp32, and autocast acts on the convolution alone. Backward stores no image but `total`.
+    The dropout mask depends only on position and on `dropout_seed`, an int64 tensor of shape (),
+    which is drawn from torch's default generator if it is not given. Backward may write the
+    gradient of `conv_weight` to `conv_weight_grad`. With `portable`, only torch's own ops run.
+    """
+    if not dropout:
+        dropout_seed = None
+    elif dropout_seed is None and isinstance(x, Tensor):
+        dropout_seed = torch.randint(2**63 - 1, (), device=x.device)
+    operands = Operands(x, residual, skip, x_bias, weight, bias, scale, shift, dropout_seed)
+    keep_sum = return_sum or residual is not None or skip is not None
+    options = Options(groups, eps, silu, dropout, keep_sum)
+    check(operands, options)
+    if conv_weight is not None:
+        _check_conv_weight(conv_weight, operands)
+    y, total = _route(operands, options, conv_weight, conv_weight_grad, portable)
+    if x.stride(1) != 1 and x.is_contiguous():
+        y, total = y.contiguous(), total.contiguous() if return_sum else total
+    return (y, total) if return_sum else y
+
+
+def _check_conv_weight(weight: Tensor, operands: Operands) -> None:
+    if not isinstance(weight, Tensor) or not weight.is_floating_point():
+        raise TypeError("group_norm: conv_weight must be a floating-point tensor")
+    shape, channels = weight.shape, operands.shape[1]
+    if operands.x.dim() != 4:
+        raise ValueError("group_norm: with conv_weight, x must have shape (N, C, H, W)")
+    if len(shape) != 4 or shape[1] != channels or shape[2] % 2 == 0 or shape[3] % 2 == 0:
+        raise ValueError(
+            f"group_norm: conv_weight has shape {tuple(shape)}, not (any, {channels}, odd, odd)"
+        )
+
+
+def _route(
+    operands: Operands,
+    options: Options,
+    conv_weight: Tensor | None,
+    place: Tensor | None,
+    portable: bool,
+) -> tuple[Tensor, Any]:
+    total: Tensor | None
+    if portable or runtime.is_transformed():
+        y, total, _ = reference.evaluate(operands, options)
+    elif (
+        runtime.is_observed()
+        or operands.x.is_meta
+        or any(type(tensor) not in runtime.PLAIN_TYPES for tensor in operands)
+    ):
+        y, total, _ = autograd.forward_op(*operands, *options)
+    elif conv_weight is not None and _convolves_in(result_dtype(operands), conv_weight):
+        return _with_convolution(ready(operands), options, conv_weight, place)
+    elif not torch.is_grad_enabled():
+        y, total, _ = dispatch.forward(ready(operands), options)
+    else:
+        y, total = autograd.Eager.apply(*ready(operands), None, None, options)
+    return y if conv_weight is None else autograd.convolve(y, conv_weight.to(y.dtype)), total
+
+
+def _with_convolution(
+    operands: Operands, options: Options, weight: Tensor, place: Tensor | None
+) -> tuple[Tensor, Any]:
+    x = operands.x
+    layer = convolution.layer_for(weight, x.dtype) if x.is_cpu else None
+    if layer is None:
+        weight = weight.to(x.dtype)
+    if torch.is_grad_enabled():
+        by = autograd.TorchDerivatives() if layer is None else convolution.Derivatives(layer, place)
+        return autograd.Eager.apply(*operands, weight, by, options)  # type: ignore[no-any-return]
+    y, total, _ = dispatch.forward(operands, options)
+    return (autograd.convolve if layer is None else layer.convolve)(y, weight), total
+
+
+def _convolves_in(dtype: torch.dtype, weight: Tensor) -> bool:
+    """Whether autocast leaves a convolution in this dtype."""
+    kind = weight.device.type
+    return not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) == dtype
