@@ -1,23 +1,19 @@
 """Rewrites the tables of docs/speed.md from bench/results/end_to_end-NAME.json."""
 
 import json
-import operator
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from common.doc_tables import fill, hardware_of, table
+from common.doc_tables import fill, hardware_of, setup_of, table
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "speed.md"
 SIDES = ("ours", "diffusers")
 TURNING, PLAIN = "turning points", "none"
-TARGETS = {
-    "gpu": {("sample", TURNING): 4, ("train", TURNING): 3, "plain": 1.4, "memory": 0.7},
-    "cpu": {("sample", TURNING): 2.7, ("train", TURNING): 2.4, "plain": 1.1, "memory": 1},
-}
+TASKS = {"sample": "sampling", "train": "training"}
 
 
 def is_finished(row: dict[str, Any]) -> bool:
@@ -36,7 +32,6 @@ class Row:
     def speed_up(self, variant: str) -> float:
         return self.ours[variant]["images_per_s"] / self.peer["images_per_s"]
 
-    @property
     def memory_ratio(self) -> float:
         return self.ours[TURNING]["peak_bytes"] / self.least_bytes
 
@@ -45,44 +40,31 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
-def against_targets(rows: list[Row], targets: dict[Any, float]) -> str:
-    def line(
-        name: str,
-        task: str,
-        target: float,
-        ratio: Callable[[Row], float],
-        meets: Callable[[float, float], bool],
-    ) -> tuple[str, ...]:
-        cells = []
-        for single in (False, True):
-            ratios = [ratio(r) for r in rows if r.task == task and (r.batch == 1) == single]
-            met = sum(meets(value, target) for value in ratios)
-            span = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            cells.append(
-                f"**{geometric_mean(ratios):.2f}×** ({span}; {met} of {len(ratios)} meet it)"
-            )
-        return name, f"{target}×", *cells
+def summary(rows: list[Row]) -> str:
+    def cell(task: str, ratio: Callable[[Row], float], single: bool) -> str:
+        ratios = [ratio(r) for r in rows if r.task == task and (r.batch == 1) == single]
+        if not ratios:
+            return "not measured"
+        return f"{geometric_mean(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
 
-    lines = []
-    for task, name in (("sample", "sampling"), ("train", "training")):
-        for variant, words in (
-            (TURNING, "turning points (300, 600)"),
-            (PLAIN, "no turning points"),
-        ):
-            target = targets.get((task, variant), targets["plain"])
-            speed_up = partial(Row.speed_up, variant=variant)
-            lines.append(line(f"{name}, {words}", task, target, speed_up, operator.ge))
-    memory = ("peak training memory", "train", targets["memory"])
-    lines.append(line(*memory, lambda row: row.memory_ratio, operator.le))
-    return table(("geometric mean over sizes", "goal", "full batch", "batch 1"), lines)
+    measures: list[tuple[str, str, Callable[[Row], float]]] = [
+        (f"{name} speed, {words}", task, partial(Row.speed_up, variant=variant))
+        for task, name in TASKS.items()
+        for variant, words in ((TURNING, "turning points (300, 600)"), (PLAIN, "no turning points"))
+    ]
+    measures.append(("peak training memory", "train", Row.memory_ratio))
+    lines = [
+        (name, cell(task, ratio, False), cell(task, ratio, True)) for name, task, ratio in measures
+    ]
+    return table(("relative to diffusers", "full batch", "batch 1"), lines)
 
 
 def every_row(rows: list[Row]) -> str:
-    header = ("", "side", "batch", "diffusers, images/s", "ours, no turning points")
-    header += ("ours, (300, 600)", "peak GB: diffusers / ours", "start-up s: diffusers / ours")
+    header = ("task", "image size", "batch", "diffusers, images/s", "ours, no turning points")
+    header += ("ours, (300, 600)", "peak GB: diffusers / ours", "startup s: diffusers / ours")
     lines = [
         (
-            row.task + (f" ×{row.stored['calls']}" if row.task == "sample" else ""),
+            TASKS[row.task] + (f", {row.stored['calls']} steps" if row.task == "sample" else ""),
             row.side,
             row.batch,
             figure(row.peer["images_per_s"]) + " (eager)" * (row.peer_name != "compiled"),
@@ -105,7 +87,8 @@ def arithmetic(rows: list[Row]) -> str:
         for (_, preset), count in sorted(counts.items())
     ]
     return table(
-        ("GFLOP per call and image", "diffusers", "ours, stage 0", "stage 1", "stage 2"), lines
+        ("GFLOP per image and forward pass", "diffusers", "ours, stage 0", "stage 1", "stage 2"),
+        lines,
     )
 
 
@@ -117,16 +100,15 @@ def section(path: Path) -> tuple[str, str, list[Row]]:
     rows = [Row(row) for name, row in stored.items() if name not in missing]
     rows.sort(key=lambda row: (row.task, row.side, row.batch))
     parts = [
-        f"torch {machine['torch']}, diffusers {machine['diffusers']}, "
+        f"{setup_of(machine, 'diffusers')}, "
         f"{rows[0].stored['dtype'].removeprefix('torch.')}. "
         f"[Raw results](../bench/results/{path.name}).",
-        against_targets(rows, TARGETS["gpu" if machine["gpu"] else "cpu"]),
+        summary(rows),
         every_row(rows),
     ]
     if missing:
-        parts.append(f"Rows that did not finish: {', '.join(f'`{n}`' for n in sorted(missing))}.")
-    hardware = hardware_of(machine)
-    return hardware, "\n\n".join(parts), rows
+        parts.append(f"Not measured: {', '.join(f'`{n}`' for n in sorted(missing))}.")
+    return hardware_of(machine), "\n\n".join(parts), rows
 
 
 def write(page: Path) -> None:

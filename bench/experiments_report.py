@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise, product
+from math import inf
 from pathlib import Path
 from statistics import fmean
 
-from common.doc_tables import fill, hardware_of, table
+from common.doc_tables import fill, setup_of, table
 from dvdp.diffusion.solvers import GRID_POWERS, SAMPLERS
 from training import plan
 from training.plan import BASELINE, CONTENDERS, Sampler, Training, Trial
@@ -21,14 +22,14 @@ NAMES = {
     "early": "turning points (150, 350)",
     "dvdp-eps": "ε",
     "earliest": "turning points (100, 200)",
-    "one-more": "those, and one more 100 later",
+    "one-more": "the same, plus one 100 timesteps later",
     "linear": "linear",
     "cosine": "cosine",
     "sdm": "SDM",
     "sdm-star": "SDM\\*",
-    "stage-shares": "stages drawn 2 : 2 : 1",
-    "loss-weights": "bands weighted as for ε",
-    "told-stage": "network told its stage",
+    "stage-shares": "stages sampled in the ratio 2 : 2 : 1",
+    "loss-weights": "loss weighted as for ε-prediction",
+    "told-stage": "network conditioned on the stage",
 }
 OTHERS = [arm for arm in CONTENDERS if arm != BASELINE]
 
@@ -53,8 +54,8 @@ def time_to_reach(curve: Sequence[tuple[float, float]], goal: float) -> float | 
 def share(curve: Sequence[tuple[float, float]], goal: float, seconds: float) -> str:
     reached = time_to_reach(curve, goal)
     if reached is None:
-        return f"not by {curve[-1][0] / seconds:.2f}"
-    return f"{'≤ ' * (curve[0][1] <= goal)}{reached / seconds:.2f}"
+        return "not reached"
+    return f"{reached / seconds:.0%}{' or less' * (curve[0][1] <= goal)}"
 
 
 def means(points: Iterable[Point]) -> list[tuple[float, float]]:
@@ -90,11 +91,12 @@ class Report:
             counts = (f"{count:,}" for count in (facts["images"], real["reference"]))
             scores = f"{real['frechet']:.0f}", f"{real['kid']:.2f} ± {real['kid_error']:.2f}"
             rows.append((data, "×".join(map(str, facts["shape"])), *counts, *scores))
-        hardware = hardware_of(machine)
+        header = ("data", "shape", "images", "reference images")
+        header += ("distance of real images", "KID of real images")
         return (
-            f"{hardware}, torch {machine['torch']}, {facts['arithmetic']}. Each score is of "
+            f"{setup_of(machine)}, {facts['arithmetic']}. Each score uses "
             f"{self.scale.samples:,} samples. Features: {real['features']}; {real['resize']}.\n\n"
-        ) + table(("data", "shape", "images", "reference", "distance of real ones", "KID"), rows)
+        ) + table(header, rows)
 
     def training(self) -> str:
         rows = []
@@ -105,24 +107,23 @@ class Report:
                 self._curves(plan.training_curve, data, arm),
             )
             level = next(trials for trials in curves if trials[0].step == self.scale.steps)
-            reach = "1"
-            if arm != BASELINE:
-                each = [
-                    share([(time, values[seed]) for time, values in points], goal, seconds)
-                    for seed in range(len(self.scale.seeds))
-                ]
-                reach = f"**{share(means(points), goal, seconds)}** ({', '.join(each)})"
+            seeds = [[(time, v[i]) for time, v in points] for i in range(len(self.scale.seeds))]
+            seeds.sort(key=lambda curve: time_to_reach(curve, goal) or inf)
+            reach = [
+                "" if arm == BASELINE else share(curve, goal, seconds)
+                for curve in (means(points), seeds[0], seeds[-1])
+            ]
             end = f"{spread(points[-1][1])} after {points[-1][0]:.0f} s"
             pace = f"{1000 * self.results.data[data]['step_seconds'][arm]:.1f}"
-            rows.append((data, NAMES[arm], pace, spread(self._values(level)), end, reach))
+            rows.append((data, NAMES[arm], pace, spread(self._values(level)), end, *reach))
         header = (
             "data",
             "",
-            "ms a step",
+            "ms per step",
             f"distance after {self.scale.steps:,} steps",
-            "at the end",
+            "final distance",
         )
-        return table((*header, "share of DDPM's time to reach its end (each seed)"), rows)
+        return table((*header, "time to match DDPM", "fastest seed", "slowest seed"), rows)
 
     def sampling(self) -> str:
         rows = []
@@ -133,11 +134,17 @@ class Report:
                 f"{spread(values)}<br>{1000 * seconds:.3g} ms, `{sampler.sampler}` {sampler.grid}"
                 for (seconds, values), sampler in zip(points, samplers, strict=True)
             ]
+            rows.append((data, NAMES[arm], *cells))
+        return table(("data", "", *(f"{n} steps" for n in self.scale.step_counts)), rows)
+
+    def sampling_shares(self) -> str:
+        rows = []
+        for data, arm in product(self.data, OTHERS):
+            curve = means(self.sampling_points(data, arm))
             goals = [(time, fmean(v)) for time, v in self.sampling_points(data, BASELINE)]
-            shares = [share(means(points), goal, time) for time, goal in goals]
-            rows.append((data, NAMES[arm], *cells, "" if arm == BASELINE else ", ".join(shares)))
-        counts = (f"{count} steps" for count in self.scale.step_counts)
-        return table(("data", "", *counts, "share of DDPM's time to match each of its four"), rows)
+            rows.append((data, NAMES[arm], *(share(curve, goal, time) for time, goal in goals)))
+        counts = (f"time to match DDPM's {n} steps" for n in self.scale.step_counts)
+        return table(("data", "", *counts), rows)
 
     def other_scores(self) -> str:
         rows = []
@@ -221,20 +228,21 @@ class Report:
 
 def write_tables(results: Results, page: Path) -> None:
     report = Report(results)
-    mends = ["dvdp", "stage-shares", "loss-weights", "told-stage", "early", "earliest"]
-    mends += ["planned", "one-more", "dvdp-tuned", "ddpm"]
+    variants = ["dvdp", "stage-shares", "loss-weights", "told-stage", "early", "earliest"]
+    variants += ["planned", "one-more", "dvdp-tuned", "ddpm"]
     advice = " and ".join(str(tuple(facts["advice"])) for facts in results.data.values())
     sections = {
         "protocol": report.protocol(),
         "training": report.training(),
         "sampling": report.sampling(),
+        "matching": report.sampling_shares(),
         "scores": report.other_scores(),
         "attenuation": report.ablations(
             ["dvdp", "linear", "cosine", "sdm", "sdm-star"], dvdp="exp"
         ),
         "samplers": "\n\n".join(map(report.samplers, [*OTHERS, BASELINE])),
         "prediction": report.ablations(["dvdp", "dvdp-eps"], dvdp="v"),
-        "mending": report.ablations(mends, planned=f"`dvdp plan`: {advice}"),
+        "ablations": report.ablations(variants, planned=f"`dvdp plan`: {advice}"),
     }
     for marker, body in sections.items():
         fill(page, marker, marker.capitalize(), body)

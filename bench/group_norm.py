@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.benchmark import Timer
 
 import dvdp_kernels as dk
-from common.doc_tables import fill, hardware_of, table
+from common.doc_tables import fill, hardware_of, setup_of, table
 from common.machine import describe_machine
 
 ROOT = Path(__file__).parent.parent
@@ -82,10 +82,9 @@ def write_tables(page: Path) -> None:
                 (f"{ours:,.0f}", f"{min(row['us'].values()) / ours:.1f}×")
             )
         machine = report["machine"]
-        hardware = hardware_of(machine)
         header = ("shape", "dtype", "forward, µs", "speed-up", "with backward, µs", "speed-up")
         body = table(header, [(*label, *values) for label, values in cells.items()])
-        fill(page, path.stem, hardware, f"On {hardware}, torch {machine['torch']}:\n\n{body}")
+        fill(page, path.stem, hardware_of(machine), f"{setup_of(machine)}:\n\n{body}")
 
 
 def main() -> None:

@@ -6,14 +6,14 @@ With a name and pytest-benchmark's JSON files, it first stores them as bench/res
 import argparse
 import json
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 
-from common.doc_tables import fill, table
-from ops.cases import CASES, HOST_COST_SHAPE, OPS, SHAPES, Case
+from common.doc_tables import fill, hardware_of, setup_of, table
+from ops.cases import CASES, OPS, SHAPES, Case
 
 ROOT = Path(__file__).parent.parent
 RESULTS, DOCS = ROOT / "bench" / "results", ROOT / "docs"
@@ -55,9 +55,6 @@ class Row:
     def of_copy(self) -> float:
         return self.time("copy") / self.time()
 
-    def extra_memory(self) -> int:
-        return int(self.measured["peak"]["dvdp"] - self.measured["result_bytes"])
-
 
 def span(values: Iterable[float], form: str = "{:.1f}") -> str:
     ordered = sorted(values)
@@ -71,61 +68,9 @@ def shape_name(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape))
 
 
-def targets(calls: list[Row], replays: list[Row]) -> str:
-    def noisy(rows: list[Row]) -> list[Row]:
-        return [r for r in rows if r.case.draws_noise and r.case.shape != HOST_COST_SHAPE]
-
-    def quiet(rows: list[Row], direction: str) -> list[Row]:
-        sized = [row for row in rows if row.case.shape != HOST_COST_SHAPE]
-        return [r for r in sized if r.case.direction == direction and not r.case.draws_noise]
-
-    def fast_or_at_limit(row: Row) -> bool:
-        return row.speedup() >= 2 or row.of_copy() >= 0.85
-
-    goals: list[tuple[str, list[Row], Callable[[Row], bool]]] = []
-    if not replays:
-        larger = [row for row in noisy(calls) if row.case.shape != SHAPES[0]]
-        goals.append(("with noise, from 128×3×32×32 up: 8×", larger, lambda r: r.speedup() >= 8))
-    for label, rows in (("", calls), (", in a graph", replays)):
-        if rows and replays:
-            goals += [
-                (f"with noise{label}: 2×", noisy(rows), lambda r: r.speedup() >= 2),
-                (
-                    f"with noise{label}: 5× eager",
-                    noisy(rows),
-                    lambda r: r.time("eager") >= 5 * r.time(),
-                ),
-            ]
-        if rows:
-            goals += [
-                (f"{name}{label}: 2×, or 85% of the copy", quiet(rows, direction), fast_or_at_limit)
-                for name, direction in (("without noise", "forward"), ("backward", "backward"))
-            ]
-    if replays:
-        largest = [r for r in noisy(calls) if (r.case.shape, r.case.dtype) == (LARGEST, "float32")]
-        goals.append(
-            ("largest, fp32, with noise: 85% of the copy", largest, lambda r: r.of_copy() >= 0.85)
-        )
-    tiny = [row for row in calls if row.case.shape == HOST_COST_SHAPE]
-    goals.append(
-        ("host cost: a quarter of eager's", tiny, lambda r: 4 * r.time() < r.time("eager"))
-    )
-    for direction in ("forward", "backward"):
-        rows = [row for row in calls if row.case.direction == direction]
-        goals.append(
-            (f"memory, {direction}: the results only", rows, lambda r: r.extra_memory() <= 0)
-        )
-    lines = []
-    for label, rows, is_met in goals:
-        missed = [row.case.op.removesuffix("+noise") for row in rows if not is_met(row)]
-        names = ", ".join(f"`{op}` {missed.count(op)}" for op in dict.fromkeys(missed))
-        lines.append((label, f"{len(rows) - len(missed)} of {len(rows)}", names))
-    return table(("target", "rows that meet it", "rows that miss it"), lines)
-
-
 def summary(calls: list[Row], replays: list[Row]) -> str:
-    header = ["op", "pass", "speed-up", "% of the copy, largest shape"]
-    header += ["speed-up in a graph", "Triton's, in a graph"] if replays else []
+    header = ["op", "pass", "speed-up", "% of a copy's speed, largest shape"]
+    header += ["speed-up in a CUDA graph", "the same with Triton"] if replays else []
     lines = []
     for op, direction in dict.fromkeys((row.case.op, row.case.direction) for row in calls):
         called, replayed = (
@@ -229,16 +174,28 @@ def plot(calls: list[Row], title: str, path: Path) -> None:
     figure.savefig(path, dpi=80)
 
 
-def write_docs(name: str) -> None:
+def read(name: str) -> tuple[dict[str, Any], list[Row], list[Row]]:
+    """A stored result's machine, its plain calls, and its replays from a CUDA graph."""
     stored = json.loads((RESULTS / f"ops-{name}.json").read_text())
     machine = stored["machine"]
-    hardware = (
-        machine["gpu"]
-        or f"{machine['threads']} cores of {machine['cpu']} ({machine['cpu_vectors']})"
-    )
     calls = [Row(case, stored["cases"][str(case)], "") for case in CASES]
-    replays = [Row(row.case, row.measured, " graph") for row in calls if machine["gpu"]]
-    versions = f"torch {machine['torch']}, triton {machine['triton']}, Python {machine['python']}"
+    return machine, calls, [Row(r.case, r.measured, " graph") for r in calls if machine["gpu"]]
+
+
+def write_summary(name: str, page: Path) -> None:
+    machine, calls, replays = read(name)
+    parts = [
+        f"{setup_of(machine, 'triton')}, Python {machine['python']}. "
+        f"[Every row](results/ops-{name}.md).",
+        f"![Speed-up of each op by shape](images/ops-{name}.png)",
+        summary(calls, replays),
+    ]
+    fill(page, f"ops-{name}", hardware_of(machine), "\n\n".join(parts))
+
+
+def write_docs(name: str) -> None:
+    machine, calls, replays = read(name)
+    hardware = machine["gpu"] or f"{hardware_of(machine)} ({machine['cpu_vectors']})"
     plot(calls, hardware, DOCS / "images" / f"ops-{name}.png")
     (DOCS / "results").mkdir(exist_ok=True)
     (DOCS / "results" / f"ops-{name}.md").write_text(
@@ -246,13 +203,7 @@ def write_docs(name: str) -> None:
         f"Written by `bench/ops_report.py`. [How it is measured](../benchmarks.md).\n\n"
         + every_row(calls, replays)
     )
-    section = "\n\n".join([
-        f"{hardware}; {versions}. [Every row](results/ops-{name}.md).",
-        f"![Speed-up of each op by shape](images/ops-{name}.png)",
-        summary(calls, replays),
-        targets(calls, replays),
-    ])  # fmt: skip
-    fill(DOCS / "benchmarks.md", f"ops-{name}", hardware, section)
+    write_summary(name, DOCS / "benchmarks.md")
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import platform
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ def describe_machine() -> dict[str, Any]:
     cpu_info = Path("/proc/cpuinfo")
     lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))
     return {
         "cpu": models[0] if models else platform.machine(),
         "cpu_vectors": torch.backends.cpu.get_cpu_capability(),
@@ -34,5 +36,6 @@ def describe_machine() -> dict[str, Any]:
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "cuda": torch.version.cuda,
         "python": platform.python_version(),
-        **{name: installed.get(name) for name in ("torch", "triton", "dvdp-kernels")},
+        **{name: installed.get(name) for name in ("torch", "triton")},
+        "dvdp-kernels": project["project"]["version"],
     }

@@ -1,6 +1,7 @@
 """The end-to-end benchmark's two sides, its locks and its page. Nothing here is timed."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import end_to_end_report as report
+from common.machine import describe_machine
 from dvdp import UNetConfig
 from unet import jobs
 from unet.turns import Turns
@@ -66,6 +68,17 @@ def test_the_page_shows_the_stored_results(tmp_path):
     page = shutil.copy(report.PAGE, tmp_path / "speed.md")
     report.write(page)
     assert page.read_text() == report.PAGE.read_text()
+
+
+def test_a_file_of_a_few_rows_is_reported_with_its_version(tmp_path):
+    stored = json.loads((report.ROOT / "bench" / "results" / "end_to_end-cpu.json").read_text())
+    stored["rows"] = {"train-32-1": stored["rows"]["train-32-1"]}
+    stored["machine"] |= describe_machine()
+    path = tmp_path / "end_to_end-few.json"
+    path.write_text(json.dumps(stored))
+    _, tables, (row,) = report.section(path)
+    assert re.search(r"dvdp-kernels \d+\.\d+", tables)
+    assert f"no turning points | not measured | {row.speed_up('none'):.2f}×" in tables
 
 
 def test_a_run_out_of_time_is_resumed(tmp_path):

@@ -45,7 +45,7 @@ def test_runs_resumes_and_reports(tmp_path, dinov2, monkeypatch):  # noqa: F811
     assert [(run.lambda_min, run.noise_adaptation) for run in runs] == [(1, False)]
     kids = [results.scores[trial]["kid"] for trial in plan.ablation_trials(scale, "noise")]
     assert len(set(kids)) > len(kids) // 2
-    assert "share of DDPM's time" in (out / "report.md").read_text()
+    assert "time to match DDPM" in (out / "report.md").read_text()
 
     with pytest.raises(ValueError, match="another scale"):
         Experiments([data], out, replace(scale, samples=5))
@@ -88,6 +88,12 @@ def test_stages_are_drawn_by_their_shares():
 def test_time_to_reach():
     curve = [(1, 10), (4, 6), (8, 7), (16, 2)]
     assert [report.time_to_reach(curve, goal) for goal in (11, 8, 6, 1)] == [1, 2, 4, None]
+
+
+def test_a_share_of_time_is_worded_by_what_the_curve_shows():
+    curve = [(1, 10), (4, 6)]
+    shares = [report.share(curve, goal, 8) for goal in (11, 6, 5)]
+    assert shares == ["12% or less", "50%", "not reached"]
 
 
 def test_the_page_shows_the_stored_results(tmp_path):
