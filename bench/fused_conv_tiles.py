@@ -24,6 +24,7 @@ from scipy.optimize import nnls
 import dvdp
 from common.machine import GPU_SIZES, describe_machine
 from dvdp.unet.fast.frozen import freeze
+from dvdp.unet.fast.twin import Twin
 from dvdp_kernels.ops.fused_conv import Call, Resampling, plan
 from dvdp_kernels.ops.fused_conv import cuda as hopper
 
@@ -91,7 +92,9 @@ def sweep(processors: int) -> list[Row]:
         weights = freeze(unet, torch.bfloat16)
         for batch, size in ((batch, side >> stage) for batch in (1, most) for stage in range(3)):
             with patch.object(hopper, "convolve", partial(spy, f"{preset}-{size}-{batch}")):
-                unet.run(weights, torch.randn(batch, 3, size, size, device="cuda"), torch.tensor(5))
+                Twin(unet, weights)(
+                    torch.randn(batch, 3, size, size, device="cuda"), torch.tensor(5)
+                )
     return list(rows.values())
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 import dvdp
 import dvdp_kernels as dk
 from dvdp.training.batches import stage_of_step
-from dvdp.unet.fast.weights import Weights
 
 STAGE_SHARES = (2, 2, 1)
 
@@ -25,8 +24,8 @@ class ToldStage(dvdp.UNet):
         self.null_label = None
         self.register_buffer("stage_at", torch.from_numpy(process.schedule.stage_at[1:].copy()))
 
-    def embed(self, weights: Weights, t: Tensor, labels: Tensor | None = None) -> Tensor:
-        return super().embed(weights, t, self.stage_at[t])
+    def embed(self, t: Tensor, labels: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return super().embed(t, self.stage_at[t], dtype)
 
 
 class WeightedLoss(dvdp.UNet):

@@ -15,7 +15,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import dvdp
-from dvdp.unet.network import UNET_PRESETS
+from dvdp.unet.config import UNET_PRESETS
 from dvdp_kernels.ops import convolution
 from unet import peer
 from unet.turns import Turns

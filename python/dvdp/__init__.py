@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dvdp.common.config import TrainConfig as TrainConfig
-    from dvdp.diffusion.denoiser import Guided as Guided
+    from dvdp.diffusion.guidance import Guided as Guided
     from dvdp.diffusion.likelihood import variational_bound as variational_bound
     from dvdp.diffusion.loop import SamplingState as SamplingState
+    from dvdp.diffusion.loop import watcher as watcher
     from dvdp.diffusion.process import Process as Process
     from dvdp.diffusion.solvers import SAMPLERS as SAMPLERS
     from dvdp.evaluation.scores import evaluate as evaluate
@@ -19,11 +20,11 @@ if TYPE_CHECKING:
     from dvdp.training.start import train as train
     from dvdp.training.step import StepConfig as StepConfig
     from dvdp.training.step import TrainStep as TrainStep
+    from dvdp.unet.config import UNetConfig as UNetConfig
     from dvdp.unet.network import UNet as UNet
-    from dvdp.unet.network import UNetConfig as UNetConfig
 
 _MODULE_OF = {
-    "Guided": "diffusion.denoiser",
+    "Guided": "diffusion.guidance",
     "Process": "diffusion.process",
     "Run": "runs.run",
     "SAMPLERS": "diffusion.solvers",
@@ -32,11 +33,12 @@ _MODULE_OF = {
     "TrainStep": "training.step",
     "TrainConfig": "common.config",
     "UNet": "unet.network",
-    "UNetConfig": "unet.network",
+    "UNetConfig": "unet.config",
     "evaluate": "evaluation.scores",
     "load_run": "runs.run",
     "train": "training.start",
     "variational_bound": "diffusion.likelihood",
+    "watcher": "diffusion.loop",
 }
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for one that these provide

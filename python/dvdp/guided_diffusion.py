@@ -8,7 +8,15 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 import dvdp_kernels as dk
-from dvdp.diffusion.denoiser import Model, evaluating, first_weight, predict, reduction_of
+from dvdp.diffusion.denoiser import (
+    Model,
+    device_of,
+    evaluating,
+    first_weight,
+    predict,
+    reduction_of,
+)
+from dvdp.diffusion.loop import watcher
 from dvdp.diffusion.process import Process
 from dvdp.diffusion.schedule import TIMESTEPS, times_of
 
@@ -86,7 +94,7 @@ class DVDPDiffusion:
         self.process.check_shape(shape, reduction_of(model))
         self.process.check_network(model)
         if device is None and (weight := first_weight(model)) is not None:
-            device = weight.device
+            device = device_of(model, weight)
         total = self.steps if isinstance(self.steps, int) else len(self.steps)
         with evaluating(model), tqdm(total=total, disable=not progress) as bar:
             return self.process.sample(
@@ -97,7 +105,7 @@ class DVDPDiffusion:
                 clip=self.process.clips(model) if clip_denoised is None else clip_denoised,
                 noise=noise,
                 device=device,
-                callback=(lambda state: bar.update(not state.transition)) if progress else None,
+                callback=watcher(lambda state: bar.update(not state.transition)),
                 **sampler_options,
                 **(model_kwargs or {}),
             )

@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dvdp
 from dvdp import Guided, Process
 from dvdp.guided_diffusion import DVDPDiffusion
-from dvdp.unet.network import is_stock
 from small_runs import random_images, train_small, write_classes
 
 SHAPE = (4, 3, 8, 8)
@@ -96,7 +95,7 @@ def test_every_way_to_use_a_network_checks_it(run):
 def test_the_record_is_no_part_of_the_network(run):
     fresh = dvdp.UNet(run.model.config)
     for model in (run.model, train(run.process, copy.deepcopy(fresh))):
-        assert is_stock(model)
+        assert model.fast_path()
         assert model.state_dict().keys() == fresh.state_dict().keys()
         twin = pickle.loads(pickle.dumps(model))
         assert torch.equal(sample(copy.copy(run.process), twin), sample(run.process, model))

@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounter
 import dvdp_kernels as dk
 from dvdp import Process, StepConfig, TrainStep
 from dvdp.training import step as train_step
+from dvdp.unet.fast import path
 from dvdp_kernels.ops.adamw import reference
 from graph_stand_in import Fault, HostReads
 from unets import random_unet
@@ -87,10 +88,10 @@ def test_the_fused_convolutions_are_as_near_to_float32(device, either_convolutio
             take(step, range(6))
         return step.state_dict()
 
-    if not train_step.can_fuse(random_unet().to(device), torch.bfloat16):
+    if not path.can_fuse(random_unet().to(device), torch.bfloat16):
         pytest.skip("needs an sm_90 GPU")
     exact, fused = state("fp32"), state("bf16")
-    monkeypatch.setattr(train_step, "can_fuse", lambda model, dtype: False)
+    monkeypatch.setattr(path, "can_fuse", lambda model, dtype: False)
     plain = state("bf16")
     assert distance(fused, plain, "exp_avg.") > 0
     for prefix in ("exp_avg.", "model.", "ema."):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+import dvdp_kernels as dk
 from dvdp import UNet, UNetConfig
-from dvdp.unet.network import is_stock
 from unets import SMALL, as_diffusers, random_unet
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -97,14 +97,14 @@ def test_neighbouring_timesteps_differ_in_bfloat16():
 def test_hooked_and_replaced_layers_are_called():
     unet, (u, t, labels) = random_unet(classes=3), inputs()
     expected, called = unet(u, t, labels), set()
-    assert is_stock(unet)
+    assert unet.fast_path()
     layers = [m for m in unet.modules() if isinstance(m, nn.Conv2d | nn.Linear | nn.Embedding)]
     for layer in layers:
         layer.register_forward_hook(lambda layer, *_: called.add(layer))
     unet.head = nn.Sequential(unet.head, nn.Tanh())
     torch.testing.assert_close(unet(u, t, labels), expected.tanh())
     assert called == set(layers)
-    assert not is_stock(unet)
+    assert not unet.fast_path()
 
 
 @pytest.mark.parametrize("change", [{"padding_mode": "circular"}, {"dilation": 2, "padding": 2}])
@@ -115,15 +115,15 @@ def test_an_altered_convolution_is_called(change):
     for unet.encoder[0].conv1 in (nn.Sequential(altered), altered):
         outs.append(unet(u, t))
     assert torch.equal(*outs)
-    assert not is_stock(unet)
+    assert not unet.fast_path()
 
 
-def test_compiles_without_a_break(monkeypatch):
-    # A compiler sees torch's convolution, so the eager side must use it too.
-    monkeypatch.setattr("dvdp_kernels.ops.convolution.kernel_for", lambda dtype: None)
+def test_compiles_without_a_break():
     unet, (u, t, labels) = random_unet(classes=3, multipliers=(1, 2), attention_levels=()), inputs()
     compiled = torch.compile(unet, backend="aot_eager", fullgraph=True)
-    grads = [torch.autograd.grad(f(u, t, labels), unet.stem.weight, u) for f in (compiled, unet)]
+    with dk.use_backend("reference"):  # A compiler sees torch's layers, so the eager side must too.
+        outs = [call(u, t, labels) for call in (compiled, unet.run)]
+    grads = [torch.autograd.grad(out, unet.stem.weight, u) for out in outs]
     torch.testing.assert_close(*grads)
 
 

@@ -7,11 +7,11 @@ import copy
 
 import pytest
 import torch
-from torch import nn
 
 from conftest import CUDA
 from dvdp.unet.fast.frozen import freeze
 from dvdp.unet.fast.fused import FusedWeights, can_fuse
+from dvdp.unet.fast.twin import Twin
 from dvdp_kernels.ops import fused_conv
 from unets import random_unet
 
@@ -41,7 +41,7 @@ def test_a_snapshot_gives_the_same_network(device, dtype, changes):
     (u, t), weights = inputs(unet, device), freeze(unet, dtype)
     assert isinstance(weights, FusedWeights)
     for _ in range(2):
-        found, exact = unet.run(weights, u, t), copy.deepcopy(unet).double()(u.double(), t)
+        found, exact = Twin(unet, weights)(u, t), copy.deepcopy(unet).double()(u.double(), t)
         assert (found - exact).norm() < 4 * torch.finfo(dtype).eps * exact.norm()
         for parameter in unet.parameters():
             parameter.neg_()
@@ -54,7 +54,7 @@ def test_every_parameter_gets_its_gradient(device, changes):
     twin, (u, t) = copy.deepcopy(unet).double(), inputs(unet, device)
     grad = torch.randn_like(u)
     torch.manual_seed(1)
-    unet.run(FusedWeights(torch.float16).use(unet), u, t).backward(grad.half())
+    Twin(unet, FusedWeights(torch.float16).use(unet))(u, t).backward(grad.half())
     torch.manual_seed(1)
     twin(u.double(), t).backward(grad.double())
     for (name, found), exact in zip(unet.named_parameters(), twin.parameters(), strict=True):
@@ -63,8 +63,5 @@ def test_every_parameter_gets_its_gradient(device, changes):
 
 @pytest.mark.parametrize("backend_device", ["cpu"], indirect=True)
 def test_other_networks_keep_the_plain_layers(device):
-    without_bias, regrouped = random_unet(), random_unet()
-    without_bias.down[0].bias, regrouped.norm = None, nn.GroupNorm(8, 16)
-    others = without_bias, regrouped, random_unet(width=12, head_channels=12)
     assert can_fuse(random_unet(), torch.bfloat16)
-    assert not any(can_fuse(unet, torch.bfloat16) for unet in others)
+    assert not can_fuse(random_unet(width=12, head_channels=12), torch.bfloat16)

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from dvdp import Guided, Process, UNet
+from dvdp import Guided, Process
+from dvdp.unet.fast.twin import Twin
 from unets import random_unet
 
 PROCESS, SHAPE = Process((300, 600), "v"), (2, 3, 16, 32)
@@ -29,9 +30,9 @@ def assert_as_plain(model, device, shape=SHAPE, tolerance=1e-4, **options):
 
 
 def test_the_fast_path_is_the_default(device, monkeypatch):
-    unet, calls, embed = random_unet(dropout=0.5).to(device), [], UNet.embed
+    unet, calls, embed = random_unet(dropout=0.5).to(device), [], Twin.embed
     assert_as_plain(unet, device)
-    monkeypatch.setattr(UNet, "embed", lambda *a: calls.append(1) or embed(*a))
+    monkeypatch.setattr(Twin, "embed", lambda *a: calls.append(1) or embed(*a))
     PROCESS.sample(unet, SHAPE, steps=9)
     assert len(calls) == 1
 

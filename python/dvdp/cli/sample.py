@@ -28,7 +28,7 @@ from dvdp.data.image_output import (
     to_grid,
     to_picture,
 )
-from dvdp.diffusion.loop import SamplingState
+from dvdp.diffusion.loop import SamplingState, watcher
 from dvdp.runs.run import Run
 
 GRID_IMAGES = 256
@@ -130,7 +130,7 @@ def generate(
                         len(mine),
                         first=mine.start,
                         batch_size=batch_size,
-                        callback=advance,
+                        callback=watcher(advance),
                         **options,
                     )
                 )
@@ -190,5 +190,5 @@ def trajectory(run: Run, count: int, **options: Any) -> list[tuple[int, np.ndarr
         if state.t and (state.transition or (state.step - 1) % stride == 0):
             frames.append((state.stage, to_bytes(enlarged(state.u))))
 
-    final = run.sample(count, batch_size=count, callback=keep, **options)
+    final = run.sample(count, batch_size=count, callback=watcher(keep), **options)
     return [*frames, (0, to_bytes(final))]

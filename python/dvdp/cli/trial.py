@@ -19,7 +19,8 @@ from dvdp.common.hardware import choose_precision
 from dvdp.runs.folder import RunFolder
 from dvdp.runs.run import find_checkpoint
 from dvdp.training.start import train
-from dvdp.unet.network import UNet, UNetConfig
+from dvdp.unet.config import UNetConfig
+from dvdp.unet.network import UNet
 from dvdp_kernels.self_check import Check
 
 # Each stage's graph is replayed before a preview, after it, and after the resume.

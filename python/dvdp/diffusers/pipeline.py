@@ -20,14 +20,15 @@ from dvdp.common.config import MOST_AT_ONCE
 from dvdp.diffusers.scheduler import DVDPScheduler, Generators, height_and_width
 from dvdp.diffusers.unet import DVDPUNet
 from dvdp.diffusion import provenance
-from dvdp.diffusion.denoiser import Guided, Model, evaluating, predict, reduction_of
+from dvdp.diffusion.denoiser import Model, evaluating, predict, reduction_of
+from dvdp.diffusion.guidance import Guided
+from dvdp.diffusion.loop import denoiser
 from dvdp.diffusion.schedule import check_choice
 from dvdp.diffusion.solvers import DEFAULT_STEPS
 from dvdp.runs import latents as latent_space
 from dvdp.runs.class_names import ClassNames, listed
 from dvdp.runs.diffusers_configs import LatentScaling
 from dvdp.runs.sample_limits import check_count, check_room
-from dvdp.unet.fast.replay import denoiser
 from dvdp_kernels.runtime import is_hooked
 
 Labels = int | str | Sequence[int | str | None] | Tensor

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from dvdp.diffusers.scheduler import Size
 from dvdp.diffusion.wrappers import Wrapper
-from dvdp.unet.network import UNet, UNetConfig
+from dvdp.unet.config import UNetConfig
+from dvdp.unet.network import UNet
 
 
 class DVDPUNet(ModelMixin, ConfigMixin, Wrapper):

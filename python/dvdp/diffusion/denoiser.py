@@ -1,18 +1,49 @@
 """What we ask of a network: any callable `model(u, t, **conditioning)`."""
 
-from collections.abc import Iterator
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from numbers import Real
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from dvdp.diffusion.provenance import lacks_null_label
-from dvdp.diffusion.wrappers import Model, Prepared, Wrapper, layers_of, null_label_of
+from dvdp.diffusion.wrappers import Model, Prepared
 
-LABEL_DROPOUT = 0.1
-MOST_GUIDANCE = 1000
+Denoiser = Callable[[Tensor, int], Tensor]  # of the state and a timestep
+
+# How many callers hold each layer out of its training mode.
+_evaluators: Counter[nn.Module] = Counter()
+_evaluators_lock = threading.Lock()
+
+
+class FastPath(Protocol):
+    """What a model's method `fast_path` may return, for as long as it computes the same function.
+
+    It stands for `model(u, t, labels=None)`, and may be replayed as a CUDA graph.
+    """
+
+    def for_sampling(
+        self, u: Tensor, timesteps: Sequence[int], labels: Tensor | None, guidance: Any
+    ) -> Denoiser:
+        """On the weights as they are now. `guidance`, if any, is hashable and wraps a network."""
+
+    def lay_out(self) -> None:
+        """Gives the parameters the strides that training is fastest with."""
+
+    def reads_float32(self, dtype: torch.dtype) -> bool:
+        """Whether it computes in `dtype` from float32 weights, and writes to `places`."""
+
+    def for_training(
+        self, dtype: torch.dtype, stand_ins: dict[Tensor, Tensor], places: dict[Tensor, Tensor]
+    ) -> Model:
+        """It reads each parameter's stand-in, and may write a gradient to that tensor's place."""
+
+
+def fast_path_of(model: Model) -> FastPath | None:
+    # By its class, since a wrapper may pass on every attribute that it lacks.
+    return model.fast_path() if hasattr(type(model), "fast_path") else None  # type: ignore[attr-defined]
 
 
 def first_weight(model: Model) -> Tensor | None:
@@ -21,9 +52,19 @@ def first_weight(model: Model) -> Tensor | None:
         model = model.network
     if isinstance(model, nn.Module):
         for parameter in model.parameters():
-            if parameter.is_floating_point():
+            if parameter.is_floating_point() and parameter.itemsize > 1:  # fp8 only stores
                 return parameter
     return None
+
+
+def device_of(model: Model, weight: Tensor) -> torch.device:
+    """Offloaded by accelerate, the weights are on no device, and its hooks know where they run."""
+    for layer in model.modules() if weight.is_meta and isinstance(model, nn.Module) else ():
+        hook = getattr(layer, "_hf_hook", None)
+        for part in getattr(hook, "hooks", [hook]):
+            if (device := getattr(part, "execution_device", None)) is not None:
+                return torch.device(device)
+    return weight.device
 
 
 def reduction_of(model: Model) -> int:
@@ -57,15 +98,22 @@ def predict(model: Model, u: Tensor, timesteps: Tensor, conditioning: dict[str, 
 
 @contextmanager
 def evaluating(model: Model) -> Iterator[None]:
-    """Turn off dropout and batch statistics, and leave each layer as it was found."""
-    training = [m for m in model.modules() if m.training] if isinstance(model, nn.Module) else []
-    for module in training:
-        module.training = False
+    """Turn off dropout and batch statistics, until the last of any threads that do so ends."""
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    with _evaluators_lock:
+        held = [layer for layer in layers if layer.training or layer in _evaluators]
+        _evaluators.update(held)
+        for layer in held:
+            layer.training = False
     try:
         yield
     finally:
-        for module in training:
-            module.training = True
+        with _evaluators_lock:
+            _evaluators.subtract(held)
+            for layer in held:
+                if not _evaluators[layer]:
+                    del _evaluators[layer]
+                    layer.training = True
 
 
 def take_rows(value: Any, rows: Tensor, batch: int) -> Any:
@@ -77,61 +125,3 @@ def take_rows(value: Any, rows: Tensor, batch: int) -> Any:
     if isinstance(value, list) and len(value) == batch:
         return [value[row] for row in rows.tolist()]
     return value
-
-
-def drop_labels(
-    model: Model, labels: Any, count: int, rate: float | None, generator: torch.Generator | None
-) -> Any:
-    """The `labels` of `count` images, each replaced by the model's null label with odds `rate`.
-
-    Like any dropout, it is by default on only in training.
-    """
-    null_label = null_label_of(model)
-    possible = null_label is not None and isinstance(labels, Tensor)
-    if rate is None:
-        training = torch.is_grad_enabled() and getattr(layers_of(model)[-1], "training", True)
-        rate = LABEL_DROPOUT if possible and training else 0
-    if not 0 <= rate <= 1:
-        raise ValueError(f"label_dropout must be between 0 and 1, got {rate}")
-    if not rate:
-        return labels
-    if not possible:
-        raise ValueError("label_dropout needs a tensor of labels, and a model with a null_label")
-    device = labels.device if generator is None else generator.device
-    draws = torch.rand(count, *(1,) * (labels.dim() - 1), generator=generator, device=device)
-    return labels.masked_fill(draws.to(labels.device) < rate, null_label)
-
-
-class Guided(nn.Module, Wrapper):
-    """Classifier-free guidance: `unconditional + scale·(conditional − unconditional)`.
-
-    `model` takes `labels`, and its `null_label` stands for no class. A scale of 1 is the
-    conditional model alone; any other makes one call on a doubled batch.
-    """
-
-    wraps = "model"
-
-    def __init__(self, model: Model, scale: float) -> None:
-        super().__init__()
-        if isinstance(scale, Real) and not abs(scale) <= MOST_GUIDANCE:
-            raise ValueError(f"guidance must be a number within ±{MOST_GUIDANCE}, got {scale}")
-        null_label = null_label_of(model)
-        if null_label is None:
-            raise ValueError("guidance needs a class-conditional model, one with a null_label")
-        if lacks_null_label(model) and scale != 1:
-            raise ValueError("guidance needs a network that was trained with label_dropout")
-        self.model = model
-        self.scale = scale
-        self.null_label = null_label
-        self.reduction = reduction_of(model)
-
-    def forward(self, u: Tensor, t: Tensor, labels: Tensor, **conditioning: Any) -> Tensor:
-        if self.scale == 1:
-            return predict(self.model, u, t, {"labels": labels, **conditioning})
-        if conditioning:
-            twice = torch.arange(len(u), device=u.device).repeat(2)
-            conditioning = take_rows(conditioning, twice, len(u))
-        conditioning["labels"] = torch.cat([labels, torch.full_like(labels, self.null_label)])
-        both = predict(self.model, torch.cat([u, u]), torch.cat([t, t]), conditioning)
-        conditional, unconditional = both.to(torch.promote_types(u.dtype, torch.float32)).chunk(2)
-        return unconditional.lerp(conditional, self.scale)

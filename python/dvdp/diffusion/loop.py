@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import dvdp_kernels as dk
-from dvdp.diffusion.denoiser import Model, evaluating
+from dvdp.common import cuda_graphs
+from dvdp.diffusion.denoiser import Denoiser, Model, evaluating, fast_path_of, predict
+from dvdp.diffusion.guidance import Guided
 from dvdp.diffusion.solvers import Move, Step
-from dvdp.unet.fast.replay import denoiser
+from dvdp_kernels import runtime
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,62 @@ class SamplingState:
     step: int  # network calls made so far
     steps: int  # network calls in all
     transition: bool  # the state has just grown, without a network call
+
+
+class watcher:  # Used as a decorator, and so named like one.
+    """Marks a callback that never changes the model, whose weights are then read only once."""
+
+    def __init__(self, callback: Callable[[SamplingState], object]) -> None:
+        self._callback = callback
+
+    def __call__(self, state: SamplingState) -> object:
+        return self._callback(state)
+
+
+class _Guidance(NamedTuple):
+    scale: float
+    null_label: int
+
+    def __call__(self, network: Any) -> Model:
+        network.null_label = self.null_label
+        return Guided(network, self.scale)
+
+
+def denoiser(
+    model: Model, u: Tensor, timesteps: Sequence[int], conditioning: dict[str, Any]
+) -> Denoiser:
+    """`model` as a function of the state and one of `timesteps`, for a trajectory from `u`."""
+    network, guidance, labels = model, None, conditioning.get("labels")
+    if type(model) is Guided and not runtime.is_hooked(model) and labels is not None:
+        network, guidance = model.model, _Guidance(model.scale, model.null_label)
+    if (
+        conditioning.keys() <= {"labels"}
+        and isinstance(labels, Tensor | None)
+        and (guidance is None or isinstance(guidance.scale, int | float))
+        and u.numel() > 0
+        and not _is_observed(u)
+        and (path := fast_path_of(network))
+        and next(network.parameters()).device == u.device  # type: ignore[attr-defined]
+    ):
+        return path.for_sampling(u, timesteps, labels, guidance)
+    return _plain(model, conditioning)
+
+
+def _plain(model: Model, conditioning: dict[str, Any]) -> Denoiser:
+    return lambda u, t: predict(model, u, torch.full((len(u),), t, device=u.device), conditioning)
+
+
+def _of_a_changing(model: Model, start: Tensor, conditioning: dict[str, Any]) -> Denoiser:
+    """Looks at the model anew for each step. Only graphs repay another copy of the weights."""
+    if not cuda_graphs.available(start.device):
+        return _plain(model, conditioning)
+    return lambda u, t: denoiser(model, start, [t], conditioning)(u, t)
+
+
+def _is_observed(u: Tensor) -> bool:
+    """Whether a compiler, a capture or the like expects to see every op."""
+    capturing = u.is_cuda and torch.cuda.is_current_stream_capturing()
+    return runtime.is_observed() or runtime.is_transformed() or capturing
 
 
 def pure_noise(
@@ -54,7 +112,10 @@ def run(
     done, steps = 0, len(timesteps)
     history = None
     with evaluating(model):
-        denoise = denoiser(model, u, timesteps, conditioning)
+        if callback is None or isinstance(callback, watcher):
+            denoise = denoiser(model, u, timesteps, conditioning)
+        else:
+            denoise = _of_a_changing(model, u, conditioning)
         for move, move_key in zip(moves, _move_keys(key), strict=False):
             if isinstance(move, Step):
                 u, history = move.apply(u, denoise(u, move.t - 1), history, key=move_key)

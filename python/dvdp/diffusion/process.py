@@ -14,12 +14,13 @@ import dvdp_kernels as dk
 from dvdp.diffusion import loop, provenance, solvers
 from dvdp.diffusion.denoiser import (
     Model,
-    drop_labels,
+    device_of,
     first_weight,
     predict,
     reduction_of,
     take_rows,
 )
+from dvdp.diffusion.guidance import drop_labels
 from dvdp.diffusion.schedule import TIMESTEPS, Schedule, as_integers, check_choice
 from dvdp.diffusion.wrappers import Prepared
 from dvdp_kernels import runtime
@@ -278,7 +279,7 @@ class Process:
         like = first_weight(model)
         if like is None:
             like = torch.empty(0) if noise is None else noise
-        device = like.device if device is None else torch.device(device)
+        device = device_of(model, like) if device is None else torch.device(device)
         dtype = torch.promote_types(like.dtype, torch.float32)
         if noise is None:
             *batch, height, width = self.stage_shape(shape, self.stages - 1)

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dvdp.common.config import TrainConfig
 from dvdp.common.hardware import PRECISIONS, choose_precision
 from dvdp.common.progress import say
-from dvdp.diffusion.loop import SamplingState
+from dvdp.diffusion.loop import SamplingState, watcher
 from dvdp.diffusion.process import Process
 from dvdp.diffusion.solvers import Step
 from dvdp.runs.networks import checkpoint_activations, describe_network, rebuild_network
@@ -99,7 +99,7 @@ def time_stages(
 
         with torch.autocast(device.type, dtype, dtype != torch.float32):
             small = process.stage_shape(images.shape, stage)
-            plain.sample(model, small, steps=_SAMPLER_STEPS, seed=0, callback=mark)
+            plain.sample(model, small, steps=_SAMPLER_STEPS, seed=0, callback=watcher(mark))
         return (marks[1] - marks[0]) / (_SAMPLER_STEPS - 1)
 
     with torch.cuda.device(device if on_gpu else -1):

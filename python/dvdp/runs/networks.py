@@ -17,7 +17,8 @@ from dvdp.diffusion.wrappers import Wrapper
 from dvdp.runs.diffusers_configs import training_settings
 from dvdp.runs.network_changes import first_change, first_hook
 from dvdp.runs.pretrained import diffusers_class, find_config, load_pretrained, reduction_of_config
-from dvdp.unet.network import UNet, UNetConfig
+from dvdp.unet.config import UNetConfig
+from dvdp.unet.network import UNet
 
 PASS_MODEL = "pass one as model= to dvdp.load_run or dvdp.train"
 # Settings of a network that sampling does not read.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dvdp.common.config import MOST_AT_ONCE, MOST_IMAGES, TrainConfig
 from dvdp.common.hardware import PRECISIONS, choose_precision
 from dvdp.common.ranks import choose_device
-from dvdp.diffusion.denoiser import Guided
+from dvdp.diffusion.guidance import Guided
 from dvdp.diffusion.loop import SamplingState
 from dvdp.diffusion.process import Process
 from dvdp.diffusion.provenance import record_finished

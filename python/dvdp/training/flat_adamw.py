@@ -58,10 +58,6 @@ class FlatAdamW:
             if 0 <= (offset := self._offsets[name] - start) <= len(flat) - p.numel()
         }
 
-    def holds_the_parameters(self) -> bool:
-        name, offset = next(iter(self._offsets.items()))
-        return self.parameters[name].data_ptr() == self.weights.data_ptr() + 4 * offset
-
     def update(
         self,
         lr: float,

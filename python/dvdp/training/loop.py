@@ -12,7 +12,7 @@ from dvdp.common.progress import progress_bar, say
 from dvdp.common.ranks import Ranks
 from dvdp.data.image_output import to_bytes, to_grid
 from dvdp.data.images import Images
-from dvdp.diffusion.loop import SamplingState
+from dvdp.diffusion.loop import SamplingState, watcher
 from dvdp.diffusion.process import Process
 from dvdp.evaluation.scores import Judge
 from dvdp.runs.checkpoints import (
@@ -213,7 +213,7 @@ class TrainingLoop:
                 self._averaged_run(),
                 self.config.eval_count,
                 precision=self.precision,
-                callback=yield_to_signals,
+                callback=watcher(yield_to_signals),
             )
         except (FloatingPointError, InterruptedError, torch.OutOfMemoryError) as error:
             say(f"no evaluation at step {self.step}: {error}")
@@ -245,7 +245,7 @@ class TrainingLoop:
             run = self._averaged_run()
             with progress_bar("preview", total=calls, unit="call", leave=False, delay=2) as bar:
                 samples = run.sample(
-                    config.preview_count, precision=self.precision, callback=advance
+                    config.preview_count, precision=self.precision, callback=watcher(advance)
                 )
             images = to_bytes(samples)
         except (FloatingPointError, InterruptedError, torch.OutOfMemoryError) as error:

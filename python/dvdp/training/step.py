@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,15 +10,11 @@ from torch import Tensor, nn
 
 from dvdp.common import cuda_graphs
 from dvdp.common.hardware import PRECISIONS
-from dvdp.diffusion.denoiser import Model, reduction_of
+from dvdp.diffusion.denoiser import FastPath, Model, fast_path_of, reduction_of
 from dvdp.diffusion.process import Process
 from dvdp.diffusion.provenance import training_of
 from dvdp.diffusion.wrappers import Prepared
 from dvdp.training.flat_adamw import FlatAdamW
-from dvdp.unet.fast.fused import FusedWeights, can_fuse
-from dvdp.unet.fast.weights import Weights
-from dvdp.unet.network import UNet, is_stock
-from dvdp_kernels.ops import convolution
 from dvdp_kernels.runtime import copy_all, has_gradient_hooks
 
 _FIRST_LOSS_SCALE = 2.0**16
@@ -63,7 +59,7 @@ class TrainStep:
     """Loss, gradients, AdamW and EMA for `model`, which must be float32 and on its device.
 
     The trainable parameters become views of one flat buffer, so that the update takes few
-    kernels; a `UNet`'s become channels-last too. Under `torch.distributed`, pass the bare
+    kernels; a fast path may change their strides. Under `torch.distributed`, pass the bare
     model: all ranks start from the first one's weights, and average their gradients and losses.
     """
 
@@ -75,11 +71,14 @@ class TrainStep:
         self._adopted = training_of(model).process is process
         self.device = next(iter(self._parameters.values())).device
         self._distributed = dist.is_available() and dist.is_initialized()
-        if isinstance(model, UNet):
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-        config, stock = self.config, is_stock(model)
-        dtype = PRECISIONS[config.precision] if stock and not config.compile else torch.float32
+        config = self.config
+        path = None if any(map(has_gradient_hooks, model.parameters())) else fast_path_of(model)
+        graphs = path is not None if config.graphs is None else config.graphs
+        if path:
+            path.lay_out()
+        self._fast = path is not None
+        path = None if config.compile else path
+        dtype = PRECISIONS[config.precision] if path else torch.float32
         # Backward gives the matrices' gradients in half precision; only a sum of them needs more.
         summed = config.accumulation > 1 or self._distributed
         self._optimizer = FlatAdamW(self._parameters, torch.float32 if summed else dtype)
@@ -97,51 +96,47 @@ class TrainStep:
         self._network: Model = torch.compile(model, dynamic=False) if config.compile else model
         self._leaves: dict[str, Tensor] = dict(self._parameters)
         self._half: Tensor | None = None
-        self._places: dict[Tensor, Tensor] = {}
-        self._weights = Weights(dtype)
-        if dtype != torch.float32:
-            self._use_half_precision(dtype)
-        elif (
-            stock and not config.compile and config.accumulation == 1 and self.device.type == "cpu"
-        ):
-            pairs = zip(self._parameters.values(), self._optimizer.gradients.values(), strict=True)
-            # A hook may keep the gradient that it is shown, so it gets one of its own.
-            self._places = {p: place for p, place in pairs if not has_gradient_hooks(p)}
-            self._network = partial(model.run, self._weights)  # type: ignore
-        graphs = stock if config.graphs is None else config.graphs
+        if path:
+            self._use_fast_path(path, dtype)
         graphs = graphs and cuda_graphs.available(self.device)
         self._graphs = cuda_graphs.Graphs(self.device) if graphs else None
+        self._slots = [
+            (layer, name)
+            for layer in model.modules()
+            for name, _ in layer.named_parameters(recurse=False)
+        ]
+        self._as_made = self._parameter_states()
 
-    def _use_half_precision(self, dtype: torch.dtype) -> None:
-        """Has the UNet read its matrices from one half-precision buffer, cast in one kernel.
+    def _use_fast_path(self, path: FastPath, dtype: torch.dtype) -> None:
+        """In half precision the matrices are read from one buffer, which one kernel fills.
 
-        Where their gradients stay in half precision, each takes the place of its matrix. The
-        Winograd kernels read the float32 matrices, and use the buffer for the gradients alone.
+        Where their gradients stay in half precision, each takes the place of its matrix. Kernels
+        that read the float32 matrices use the buffer for the gradients alone.
         """
-        assert isinstance(self.model, UNet)
         optimizer, buffer = self._optimizer, self._optimizer.gradient_buffers[0]
-        shared = buffer.dtype == dtype
+        shared, places = buffer.dtype == dtype, {}
         half = buffer if shared else buffer.new_empty(optimizer.matrix_count, dtype=dtype)
-        if convolution.layer_for(self.model.time1.weight, dtype):
-            for name, view in optimizer.views(half).items():
+        for name, view in optimizer.views(half).items():
+            if dtype == torch.float32:
+                if self.config.accumulation == 1:
+                    places[self._leaves[name]] = view
+            elif path.reads_float32(dtype):
                 self._leaves[name] = leaf = self._parameters[name].detach().requires_grad_()
-                leaf.grad_dtype, self._places[leaf] = None, view
-        else:
-            self._half = half
-            for name, view in optimizer.views(half).items():
-                self._leaves[name] = leaf = view.data.requires_grad_()
+                leaf.grad_dtype, places[leaf] = None, view
+            else:
+                self._half, self._leaves[name] = half, view.data.requires_grad_()
                 if shared and view.numel() >= _LARGE_MATRIX:
-                    leaf.register_hook(view.copy_)
+                    self._leaves[name].register_hook(view.copy_)
         stand_ins: dict[Tensor, Tensor] = {p: self._leaves[n] for n, p in self._parameters.items()}
-        model, plain = self.model, self._weights
-        plain.stand_ins = stand_ins
-        fused = FusedWeights(dtype, stand_ins).use(model) if can_fuse(model, dtype) else plain
+        self._network = path.for_training(dtype, stand_ins, places)
 
-        def network(u: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
-            # A block that runs again would need the moments of its inputs again.
-            return model.run(plain if model.checkpointing else fused, u, t, labels)
-
-        self._network = network
+    def _parameter_states(self) -> list[Any]:
+        found = (getattr(layer, name, None) for layer, name in self._slots)
+        return [
+            p is not None
+            and (id(p), p.requires_grad and p.data_ptr(), self._fast and has_gradient_hooks(p))
+            for p in found
+        ]
 
     def __call__(
         self, images: Tensor, labels: Tensor | None, stage: int, lr: float
@@ -179,8 +174,13 @@ class TrainStep:
             )
         if not 0 <= lr < float("inf"):
             raise ValueError(f"lr must be finite and not negative, got {lr}")
-        if not self._optimizer.holds_the_parameters():
-            raise ValueError("the model was moved or cast after this TrainStep was made")
+        if self._parameter_states() != self._as_made:
+            raise ValueError(
+                "a parameter was moved or cast, replaced, frozen or hooked after this TrainStep "
+                "was made: make another, and give it this one's state_dict"
+            )
+        if self._fast and fast_path_of(self.model) is None:
+            raise ValueError("a layer was hooked or changed after this TrainStep was made")
 
     @torch.enable_grad()
     def _backward(self, images: Tensor, labels: Tensor | None, stage: int) -> Tensor:
@@ -198,7 +198,6 @@ class TrainStep:
             extra = {} if labels is None else {"labels": labels[start : start + len(piece)]}
             if piece.dtype == torch.uint8:
                 piece = piece.float().div_(127.5).sub_(1)
-            self._weights.places = dict(self._places)
             with torch.autocast(self.device.type, dtype, dtype != torch.float32, False):
                 loss = self.process.loss(Prepared(self._network), piece, stage=stage, **extra)  # type: ignore[arg-type]
             loss = loss * (len(piece) / count)

@@ -2,10 +2,12 @@
 
 from typing import TypeVar
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dvdp.unet.config import UNetConfig
-from dvdp.unet.fast.weights import Stream, Weights
+from dvdp_kernels.nn import Conv2d, GroupNorm, Linear
 from dvdp_kernels.ops.attention import attend
 
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -18,55 +20,43 @@ def zeroed(layer: Layer) -> Layer:
 
 
 class Attention(nn.Module):
+    """Self-attention over an image's pixels, added to the image."""
+
     def __init__(self, features: int, config: UNetConfig) -> None:
         super().__init__()
         self.heads = max(1, features // config.head_channels)
-        self.norm = nn.GroupNorm(config.groups, features)
-        self.qkv = nn.Linear(features, 3 * features)
-        self.out = zeroed(nn.Linear(features, features))
+        self.norm = GroupNorm(config.groups, features)
+        self.qkv = Linear(features, 3 * features)
+        self.out = zeroed(Linear(features, features))
 
-    def forward(self, weights: Weights, h: Stream) -> Stream:
-        qkv, x = weights.project(self.norm, h, self.qkv)
-        return weights.add_linear(self.out, attend(qkv.unflatten(2, (3, self.heads, -1))), x)
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.norm(x).permute(0, 2, 3, 1).flatten(1, 2)
+        mixed = attend(self.qkv(tokens).unflatten(2, (3, self.heads, -1)))
+        return x + self.out(mixed).unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
 
 
 class Block(nn.Module):
-    """A residual block with scale-shift normalisation, and attention after it if `attend`."""
+    """A residual block with scale-shift normalisation, and attention after it if `attends`."""
 
-    def __init__(self, inputs: int, features: int, attend: bool, config: UNetConfig) -> None:
+    def __init__(self, inputs: int, features: int, attends: bool, config: UNetConfig) -> None:
         super().__init__()
-        self.features, self.dropout = features, config.dropout
-        self.norm1 = nn.GroupNorm(config.groups, inputs)
-        self.conv1 = nn.Conv2d(inputs, features, 3, padding=1)
-        self.norm2 = nn.GroupNorm(config.groups, features)
-        self.conv2 = zeroed(nn.Conv2d(features, features, 3, padding=1))
-        self.shortcut = nn.Conv2d(inputs, features, 1, bias=False) if inputs != features else None
-        self.attention = Attention(features, config) if attend else None
+        self.features = features
+        self.norm1 = GroupNorm(config.groups, inputs)
+        self.conv1 = Conv2d(inputs, features, 3, padding=1)
+        self.norm2 = GroupNorm(config.groups, features)
+        self.dropout = nn.Dropout(config.dropout)
+        self.conv2 = zeroed(Conv2d(features, features, 3, padding=1))
+        self.shortcut = Conv2d(inputs, features, 1, bias=False) if inputs != features else None
+        self.attention = Attention(features, config) if attends else None
 
     def forward(
-        self,
-        weights: Weights,
-        x: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        skip: Tensor | None,
-        scale: Tensor,
-        shift: Tensor,
-        dropout_seed: Tensor | None,
-    ) -> tuple[Stream, Tensor]:
-        """The block's output, and its input added up. `checkpoint` wants the stream unpacked."""
-        h = Stream(x, bias, residual)
-        h, entered = weights.normalise(self.norm1, h, self.conv1, keep=True, skip=skip, silu=True)
-        h = weights.join(
-            self.norm2,
-            h,
-            self.conv2,
-            entered,
-            self.shortcut,
-            scale=scale,
-            shift=shift,
-            silu=True,
-            dropout=0.0 if dropout_seed is None else self.dropout,
-            dropout_seed=dropout_seed,
-        )
-        return h if self.attention is None else self.attention(weights, h), entered
+        self, x: Tensor, scale: Tensor, shift: Tensor, skip: Tensor | None = None
+    ) -> Tensor:
+        """`scale` and `shift` are (N, features). `skip` is concatenated to `x`."""
+        if skip is not None:
+            x = torch.cat([x, skip], 1)
+        h = self.conv1(F.silu(self.norm1(x)))
+        h = self.norm2(h) * (1 + scale[..., None, None]) + shift[..., None, None]
+        h = self.conv2(self.dropout(F.silu(h)))
+        x = h + (x if self.shortcut is None else self.shortcut(x))
+        return x if self.attention is None else self.attention(x)  # type: ignore[no-any-return]

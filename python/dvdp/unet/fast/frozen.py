@@ -9,14 +9,13 @@ from torch import Tensor, nn
 
 from dvdp.unet.fast.fused import FusedWeights, can_fuse
 from dvdp.unet.fast.weights import Stream, Weights, scheme_of
-from dvdp.unet.network import UNet
 from dvdp_kernels.ops import convolution, group_norm
 from dvdp_kernels.ops.convolution import Convolution
 from dvdp_kernels.ops.group_norm import Operands, Options
 from dvdp_kernels.runtime import copy_all, repeatable_conv_transpose
 
 
-def freeze(model: UNet, dtype: torch.dtype) -> "FrozenWeights":
+def freeze(model: Any, dtype: torch.dtype) -> "FrozenWeights":
     if can_fuse(model, dtype):
         return FrozenFusedWeights(dtype, model)
     on_cpu = all(parameter.is_cpu for parameter in model.parameters())
@@ -32,7 +31,6 @@ class FrozenWeights(Weights):
 
     def __init__(self, dtype: torch.dtype, model: nn.Module) -> None:
         super().__init__(dtype)
-        self._parameters = list(model.parameters())
         self._derived: dict[tuple[str, Tensor], Tensor] = {}
         for layer in model.modules():
             for parameter in layer.parameters(recurse=False):
@@ -52,14 +50,6 @@ class FrozenWeights(Weights):
         copy_all(self.stand_ins.values(), self.stand_ins)
         for (method, parameter), derived in self._derived.items():
             derived.copy_(getattr(self, method)(parameter))
-        self._seen = self._versions()
-
-    def _versions(self) -> list[int]:
-        return [0 if p.is_inference() else p._version for p in self._parameters]
-
-    def is_stale(self) -> bool:
-        """Whether torch has recorded a change to a parameter since the snapshot."""
-        return self._seen != self._versions()
 
     def derive(self, method: Callable[[Tensor], Tensor], parameter: Tensor) -> Tensor:
         key = method.__name__, parameter
@@ -78,7 +68,7 @@ class FrozenWeights(Weights):
 
 
 class FrozenFusedWeights(FrozenWeights, FusedWeights):
-    def __init__(self, dtype: torch.dtype, model: UNet) -> None:
+    def __init__(self, dtype: torch.dtype, model: Any) -> None:
         super().__init__(dtype, model)
         self.use(model)
 
@@ -91,7 +81,7 @@ class PackedWeights(FrozenWeights):
 
     _not_copied = (nn.Conv2d, nn.Linear)
 
-    def __init__(self, dtype: torch.dtype, model: UNet) -> None:
+    def __init__(self, dtype: torch.dtype, model: Any) -> None:
         self._kernels: dict[Any, convolution.Layer] = {}
         enlarging = set(model.up)
         for layer in model.modules():

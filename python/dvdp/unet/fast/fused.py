@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from dvdp.unet.blocks import Attention, Block
+from dvdp.unet.blocks import Attention
 from dvdp.unet.fast.weights import Stream, Weights, as_image
-from dvdp.unet.network import UNet
 from dvdp_kernels.ops import fused_conv
 from dvdp_kernels.ops.fused_conv import Call, Norm, Resampling
 from dvdp_kernels.runtime import channels_last
@@ -18,20 +17,13 @@ from dvdp_kernels.runtime import channels_last
 _CHANNEL_MULTIPLE = 8
 
 
-def can_fuse(model: UNet, dtype: torch.dtype) -> bool:
-    """For a network with no code of the user's in it."""
-    if not fused_conv.serves(model.stem.weight.device, dtype):
-        return False
-    config, layers = model.config, set(model.modules())
+def can_fuse(model: Any, dtype: torch.dtype) -> bool:
+    config = model.config
     widest = max(config.channels, config.width * max(config.multipliers))
-    shortcuts = {layer.shortcut for layer in layers if isinstance(layer, Block)}
-    norms = [layer for layer in layers if isinstance(layer, nn.GroupNorm)]
     return (
-        config.width % _CHANNEL_MULTIPLE == 0
+        fused_conv.serves(model.stem.weight.device, dtype)
+        and config.width % _CHANNEL_MULTIPLE == 0
         and widest <= fused_conv.MOST_CHANNELS
-        and all(block.shortcut is not None for block in model.decoder)
-        and all(getattr(layer, "bias", 0) is not None for layer in layers - shortcuts)
-        and all(norm.num_channels % (4 * norm.num_groups) == 0 for norm in norms)
     )
 
 
@@ -43,7 +35,7 @@ class FusedWeights(Weights):
     _moments: WeakTensorKeyDictionary
     _parts: WeakTensorKeyDictionary
 
-    def use(self, model: UNet) -> Self:
+    def use(self, model: Any) -> Self:
         layers = [layer for _, layer in model.named_modules(remove_duplicate=False)]
         sizes = [layer.out_channels for layer in layers if isinstance(layer, nn.Conv2d)]
         sizes += [layer.out.out_features for layer in layers if isinstance(layer, Attention)]

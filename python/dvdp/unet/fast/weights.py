@@ -1,21 +1,15 @@
-"""How the UNet's layers are applied, and where their weights come from."""
+"""The fast path's steps on `group_norm` and a convolution, and where their weights come from."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import dvdp_kernels as dk
 from dvdp_kernels.ops import convolution
-from dvdp_kernels.runtime import channels_last, is_hooked
-
-# The kernel size, padding, stride, dilation and groups of the UNet's own convolutions.
-_GEOMETRIES = {
-    ((size, size), (size // 2, size // 2), (stride, stride), (1, 1), 1)
-    for size, stride in ((1, 1), (3, 1), (3, 2))
-}
+from dvdp_kernels.runtime import channels_last
 
 
 class Stream(NamedTuple):
@@ -24,14 +18,6 @@ class Stream(NamedTuple):
     x: Tensor
     bias: Tensor | None = None
     residual: Tensor | None = None
-
-
-def is_custom(layer: nn.Module) -> bool:
-    """A layer that the user has hooked, altered or replaced (by an adapter, say) must be called."""
-    if type(layer) is nn.Conv2d:
-        geometry = layer.kernel_size, layer.padding, layer.stride, layer.dilation, layer.groups
-        return geometry not in _GEOMETRIES or layer.padding_mode != "zeros" or is_hooked(layer)
-    return type(layer) not in (nn.Linear, nn.Embedding) or is_hooked(layer)
 
 
 def scheme_of(layer: Any) -> convolution.Scheme | None:
@@ -85,18 +71,14 @@ class Weights:
         return self.places.pop(weight, None) if self.places else None
 
     def linear(self, layer: Any, x: Tensor) -> Tensor:
-        if is_custom(layer):
-            return layer(x)  # type: ignore[no-any-return]
         if (y := self._by_winograd(x, layer.weight, None, layer.bias)) is not None:
             return y
         return F.linear(x, self.cast(layer.weight), self.cast(layer.bias))
 
     def look_up(self, layer: Any, labels: Tensor) -> Tensor:
-        return layer(labels) if is_custom(layer) else F.embedding(labels, self.cast(layer.weight))
+        return F.embedding(labels, self.cast(layer.weight))
 
     def convolve(self, layer: Any, x: Tensor) -> Stream:
-        if is_custom(layer):
-            return Stream(layer(x))
         if (y := self._by_winograd(x, layer.weight, scheme_of(layer))) is None:
             y = F.conv2d(x, self.cast(layer.weight), None, layer.stride, layer.padding)
         return Stream(channels_last(y), self.read(layer.bias))
@@ -107,8 +89,6 @@ class Weights:
 
     def enlarge(self, layer: Any, x: Tensor) -> Stream:
         """Nearest upsampling, then `layer`, in at most 4/9 of the arithmetic."""
-        if is_custom(layer):
-            return Stream(layer(F.interpolate(x, scale_factor=2.0)))
         if (y := self._by_winograd(x, layer.weight, convolution.Scheme.ENLARGE)) is None:
             y = self._spread(x, self.derive(self._fold, layer.weight))
         return Stream(channels_last(y), self.read(layer.bias))
@@ -138,7 +118,7 @@ class Weights:
         self, norm: Any, h: Stream, conv: Any = None, *, keep: bool = False, **options: Any
     ) -> tuple[Stream, Any]:
         """`conv(norm(h))`, with `dk.group_norm`'s options, and with `keep` the sum of `h` too."""
-        fused = conv is not None and torch.is_grad_enabled() and not is_custom(conv)
+        fused = conv is not None and torch.is_grad_enabled()
         results: Any = dk.group_norm(
             h.x,
             norm.num_groups,
