@@ -69,14 +69,15 @@ class Case:
 def gigaflops(case: Case) -> Result:
     """Of one forward pass on one image: the peer's, and ours in each stage."""
 
-    def count(network: torch.nn.Module, side: int) -> float:
+    def count(network: Any, side: int) -> float:
         with FlopCounterMode(display=False) as counter:
             network(torch.empty(1, 3, side, side), torch.zeros(1, dtype=torch.int64))
         return counter.get_total_flops() / 1e9
 
     with torch.device("meta"):
         config = UNET_PRESETS[case.preset]
-        ours = [count(dvdp.UNet(config), case.side >> stage) for stage in range(3)]
+        network = dvdp.UNet(config).fast_path().network()  # The counter's hooks would turn it off.
+        ours = [count(network, case.side >> stage) for stage in range(3)]
         return {"peer": count(peer.peer_unet(config), case.side), "ours": ours}
 
 

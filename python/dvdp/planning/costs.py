@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dvdp.common.config import TrainConfig
 from dvdp.common.hardware import PRECISIONS, choose_precision
 from dvdp.common.progress import say
+from dvdp.diffusion.denoiser import Model, fast_path_of
 from dvdp.diffusion.loop import SamplingState, watcher
 from dvdp.diffusion.process import Process
 from dvdp.diffusion.solvers import Step
@@ -49,7 +50,9 @@ def count_operations(model: nn.Module, shape: Sequence[int], stages: int) -> Sta
     """Those of the convolutions, matrices and attention, for one image."""
     counts = []
     with torch.device("meta"), torch.no_grad():
-        hollow = rebuild_network(describe_network(model)).eval()
+        hollow: Model = rebuild_network(describe_network(model)).eval()
+        if path := fast_path_of(hollow):  # The counter's hooks would turn it off.
+            hollow = path.for_training(torch.float32, {}, {})
         for stage in range(stages):
             u = torch.empty(1, shape[0], shape[1] >> stage, shape[2] >> stage)
             with FlopCounterMode(display=False) as counter:

@@ -116,11 +116,12 @@ class TrainStep:
         optimizer, buffer = self._optimizer, self._optimizer.gradient_buffers[0]
         shared, places = buffer.dtype == dtype, {}
         half = buffer if shared else buffer.new_empty(optimizer.matrix_count, dtype=dtype)
+        direct = path.reads_float32(dtype)
         for name, view in optimizer.views(half).items():
             if dtype == torch.float32:
-                if self.config.accumulation == 1:
+                if direct and self.config.accumulation == 1:
                     places[self._leaves[name]] = view
-            elif path.reads_float32(dtype):
+            elif direct:
                 self._leaves[name] = leaf = self._parameters[name].detach().requires_grad_()
                 leaf.grad_dtype, places[leaf] = None, view
             else:
