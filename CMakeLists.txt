@@ -30,7 +30,7 @@ find_program(DVDP_NVCC NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME PATH_SUFFIXE
              PATHS /usr/local/cuda)
 if(DVDP_CUDA AND DVDP_NVCC)
   # nvcc on the PATH may be a wrapper outside its toolkit, so ask it where that is.
-  execute_process(COMMAND ${DVDP_NVCC} --dryrun -E ${PROJECT_SOURCE_DIR}/csrc/cuda_kernel.cu
+  execute_process(COMMAND ${DVDP_NVCC} --dryrun -E ${PROJECT_SOURCE_DIR}/csrc/band/cuda_kernel.cu
                   OUTPUT_QUIET ERROR_VARIABLE nvcc_steps)
   string(REGEX MATCH "#\\$ TOP=([^\n]*)" _ "${nvcc_steps}")
   file(GLOB toolkit_targets "${CMAKE_MATCH_1}/targets/*")
@@ -50,7 +50,7 @@ if(DVDP_CUDA AND DVDP_NVCC)
 
   # Compiles `source` with the options that follow.
   function(add_cuda_kernel module source variant)
-    set(object ${PROJECT_BINARY_DIR}/${source}.${variant}.o)
+    set(object ${PROJECT_BINARY_DIR}/${module}.${variant}.o)
     add_custom_command(
       OUTPUT ${object}
       COMMAND ${DVDP_NVCC} -std=c++17 -O3 -Xcompiler=-fPIC,-fvisibility=hidden ${ARGN}
@@ -61,9 +61,9 @@ if(DVDP_CUDA AND DVDP_NVCC)
     target_sources(${module} PRIVATE ${object})
   endfunction()
 
-  add_cuda_module(_cuda cuda_module.cpp)
+  add_cuda_module(_band_cuda band/cuda.cpp)
   foreach(resampling Pool Same Halve Spread)
-    add_cuda_kernel(_cuda cuda_kernel.cu ${resampling} -gencode=arch=compute_80,code=sm_80
+    add_cuda_kernel(_band_cuda band/cuda_kernel.cu ${resampling} -gencode=arch=compute_80,code=sm_80
                     -gencode=arch=compute_80,code=sm_90 -gencode=arch=compute_80,code=compute_80
                     -DDVDP_RESAMPLING=${resampling}
                     $<$<STREQUAL:${resampling},Spread>:-DDVDP_WITH_PROBE>)
@@ -73,53 +73,42 @@ if(DVDP_CUDA AND DVDP_NVCC)
   execute_process(COMMAND ${DVDP_NVCC} --version OUTPUT_VARIABLE nvcc_version)
   string(REGEX MATCH "release ([0-9.]+)" _ "${nvcc_version}")
   if(CMAKE_MATCH_1 VERSION_GREATER_EQUAL 12.3)
-    add_cuda_module(_hopper hopper_module.cpp)
+    add_cuda_module(_fused_conv_cuda fused_conv/hopper_module.cpp)
     foreach(element __nv_bfloat16 __half)
-      add_cuda_kernel(_hopper hopper_conv.cu ${element} -gencode=arch=compute_90a,code=sm_90a
-                      -DDVDP_ELEMENT=${element})
+      add_cuda_kernel(_fused_conv_cuda fused_conv/hopper_conv.cu ${element}
+                      -gencode=arch=compute_90a,code=sm_90a -DDVDP_ELEMENT=${element})
     endforeach()
   endif()
 endif()
 
 # ---- CPU ----
 
-pybind11_add_module(_cpu csrc/cpu_module.cpp csrc/cuda_on_host.cpp)
-set_source_files_properties(csrc/cuda_on_host.cpp PROPERTIES COMPILE_OPTIONS -O1)
-pybind11_add_module(_group_norm csrc/group_norm_module.cpp csrc/group_norm.cpp)
-pybind11_add_module(_winograd csrc/winograd_module.cpp)
-pybind11_add_module(_adamw csrc/adamw_module.cpp)
-foreach(module _cpu _group_norm _winograd _adamw)
-  target_link_libraries(${module} PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
-endforeach()
+pybind11_add_module(_cpu csrc/common/cpu_module.cpp csrc/band/cpu.cpp csrc/band/cuda_on_host.cpp
+                    csrc/group_norm/cpu.cpp csrc/convolution/cpu.cpp csrc/adamw/cpu.cpp)
+set_source_files_properties(csrc/band/cuda_on_host.cpp PROPERTIES COMPILE_OPTIONS -O1)
+target_link_libraries(_cpu PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
-# Compiles `source` with the options that follow. It defines the symbol DVDP_KERNEL.
-function(add_kernel module source symbol)
-  add_library(${symbol} OBJECT csrc/${source})
-  target_compile_definitions(${symbol} PRIVATE DVDP_KERNEL=${symbol})
-  target_compile_options(${symbol} PRIVATE ${ARGN})
-  target_link_libraries(${module} PRIVATE ${symbol})
-endfunction()
-
-function(add_instruction_set name)
-  add_kernel(_cpu cpu_kernel.cpp rows_${name} ${ARGN})
-  add_kernel(_group_norm group_norm_kernel.cpp norm_${name} ${ARGN})
-  add_kernel(_adamw adamw_kernel.cpp adamw_${name} ${ARGN})
-endfunction()
-
-add_instruction_set(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c)
-  set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma)
-  foreach(name avx2 avx512)
-    add_instruction_set(${name} ${${name}})
-    add_kernel(_winograd winograd_kernel.cpp winograd_${name} ${${name}})
+# Compiles the kernel of each family that follows, as the symbol DVDP_KERNEL.
+function(add_instruction_set name options)
+  foreach(family ${ARGN})
+    add_library(${family}_${name} OBJECT csrc/${family}/cpu_kernel.cpp)
+    target_compile_definitions(${family}_${name} PRIVATE DVDP_KERNEL=${family}_${name})
+    target_compile_options(${family}_${name} PRIVATE ${options})
+    target_link_libraries(_cpu PRIVATE ${family}_${name})
   endforeach()
+endfunction()
+
+add_instruction_set(baseline "" band group_norm adamw)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma)
+  add_instruction_set(avx2 "-mavx2;-mfma;-mf16c" band group_norm adamw convolution)
+  add_instruction_set(avx512 "${avx512}" band group_norm adamw convolution)
 
   include(CheckCXXSourceCompiles)
   check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avx512bf16\"); }"
                             DVDP_AVX512BF16)
   if(DVDP_AVX512BF16)
-    add_kernel(_winograd winograd_kernel.cpp winograd_avx512bf16 ${avx512} -mavx512bf16)
-    target_compile_definitions(_winograd PRIVATE DVDP_AVX512BF16)
+    add_instruction_set(avx512bf16 "${avx512};-mavx512bf16" convolution)
+    target_compile_definitions(_cpu PRIVATE DVDP_AVX512BF16)
   endif()
 endif()

@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*/*)
 
 .PHONY: demo test lint sanitize bench
 
@@ -35,9 +35,8 @@ sanitize: $(VENV)/dev.installed
 	$(BIN)/cmake --build $(SANITIZED)/cmake --parallel 2
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(SANITIZED) $(BIN)/pytest -q --capture=sys \
-	    -m "not large" -k "not triton" \
-	    tests/test_ops.py tests/test_noise.py tests/test_checks.py tests/test_autograd.py \
-	    tests/test_group_norm.py tests/test_winograd.py tests/test_adamw.py
+	    -m "not large" -k "not triton and not compile and not export" \
+	    $(addprefix tests/ops/,band group_norm convolution attention adamw)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -35,11 +35,8 @@ setup(
     package_dir={"dvdp": "python/dvdp", "dvdp_kernels": "dvdp_kernels"},
     ext_modules=[
         Extension("dvdp_kernels._cpu", []),
-        Extension("dvdp_kernels._group_norm", []),
-        Extension("dvdp_kernels._winograd", []),
-        Extension("dvdp_kernels._adamw", []),
-        Extension("dvdp_kernels._cuda", [], optional=True),
-        Extension("dvdp_kernels._hopper", [], optional=True),
+        Extension("dvdp_kernels._band_cuda", [], optional=True),
+        Extension("dvdp_kernels._fused_conv_cuda", [], optional=True),
     ],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -39,7 +39,8 @@ ONE_CORE = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 SANITIZE = [
     "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
     "compute-sanitizer", "--error-exitcode=1", "--kernel-name=kns=band_sum",
-    *PYTEST, "tests/ops/test_ops.py", "-m", "gpu and not large", "-k", "not triton or any_shape",
+    *PYTEST, "tests/ops/band/test_ops.py", "-m", "gpu and not large",
+    "-k", "not triton or any_shape",
 ]  # fmt: skip
 
 

@@ -25,14 +25,12 @@ class GroupNorm(nn.GroupNorm):
         if fused:
             plain = all(type(tensor) in PLAIN_TYPES for tensor in (input, weight, bias))
             return group_norm(*arguments, **fused, portable=not plain or is_exporting())
-        serves = (
-            _kernels_can_read(input, weight, bias)
-            and _is_channels_last(input, self.num_channels)
-            and not input.is_contiguous()
-            and {p.dtype for p in (weight, bias) if p is not None}
-            in ({input.dtype}, {torch.float32}, set())
-        )
-        return group_norm(*arguments) if serves else F.group_norm(*arguments)
+        serves = _kernels_can_read(input, weight, bias) and _is_image(input, self.num_channels)
+        if serves and not input.is_contiguous():  # Ours would copy that twice.
+            dtypes = {parameter.dtype for parameter in (weight, bias) if parameter is not None}
+            if dtypes <= {input.dtype} or dtypes <= {torch.float32}:
+                return group_norm(*arguments)
+        return F.group_norm(*arguments)
 
 
 class Conv2d(nn.Conv2d):
@@ -41,7 +39,7 @@ class Conv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         if (
             _kernels_can_read(input)
-            and _is_channels_last(input, self.in_channels)
+            and _is_image(input, self.in_channels)
             and self.stride in ((1, 1), (2, 2))
             and self.padding in ((self.kernel_size[0] // 2,) * 2, "same")
             and (self.dilation, self.groups, self.padding_mode) == ((1, 1), 1, "zeros")
@@ -65,18 +63,14 @@ def _kernels_can_read(*tensors: Tensor | None) -> bool:
     if is_observed() or is_transformed():
         return False
     for t in tensors:
-        if t is not None and not (
-            type(t) in PLAIN_TYPES
-            and t.is_cpu
-            and t.dtype in _DTYPES
-            and t.layout is torch.strided
-            and not t.is_nested
-        ):
+        plain = t is None or (type(t) in PLAIN_TYPES and t.is_cpu and t.dtype in _DTYPES)
+        if not plain or (t is not None and (t.layout is not torch.strided or t.is_nested)):
             return False
     return backends.is_chosen("cpu")
 
 
-def _is_channels_last(x: Tensor, channels: int) -> bool:
+def _is_image(x: Tensor, channels: int) -> bool:
+    """Whether `x` is a batch of channels-last images that is not empty."""
     fits = x.dim() == 4 and x.shape[1] == channels and x.numel() > 0
     return fits and x.is_contiguous(memory_format=torch.channels_last)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .ops import adamw, attention, band, convolution, fused_conv
 from .ops.band.noise import noise_key
+from .ops.convolution.reference import convolve
 from .ops.fused_conv.reference import moments_of
 from .ops.group_norm import group_norm
 from .runtime import backends
@@ -102,7 +103,7 @@ def _group_norm(device: torch.device) -> list[Tensor]:
     shapes = {"residual": (2, 16, 6, 6), "skip": (2, 16, 6, 6), "weight": (32,), "scale": (2, 32)}
     x = random(2, 16, 6, 6).requires_grad_()
     more = {name: random(*shape).requires_grad_() for name, shape in shapes.items()}
-    y = group_norm(x, 4, silu=True, dropout=0.25, dropout_seed=seed, **more)  # type: ignore[call-overload]
+    y = group_norm(x, 4, silu=True, dropout=0.25, dropout_seed=seed, **more)  # type: ignore[arg-type]
     return [y, *torch.autograd.grad(y, [x, *more.values()], random(*y.shape))]
 
 
@@ -117,7 +118,7 @@ def _adamw(device: torch.device) -> list[Tensor]:
 
 
 def _need_matrix_kernels(dtype: torch.dtype) -> None:
-    convolution.extension.load()
+    backends.load_extension("_cpu")
     if convolution.kernel_for(dtype) is None:
         raise BackendUnavailable("this processor uses torch's")
 
@@ -131,7 +132,7 @@ def _check_convolution(dtype: torch.dtype) -> float:
         weight = random(32, 16, side, side).requires_grad_()
         layer = convolution.layer_for(weight, dtype, scheme)
         assert layer is not None
-        ours, theirs = convolution.apply(layer, x, weight), layer.reference(x.float(), weight)
+        ours, theirs = convolution.apply(layer, x, weight), convolve(x.float(), weight, scheme)
         grad = random(*ours.shape).to(dtype)
         actual += [ours, *torch.autograd.grad(ours, (x, weight), grad)]
         expected += [theirs, *torch.autograd.grad(theirs, (x, weight), grad.float())]
@@ -146,7 +147,7 @@ def _check_attention(dtype: torch.dtype) -> float:
 
 
 def _check_fused_conv(device: torch.device) -> float:
-    if reason := fused_conv.why_not(device):
+    if reason := fused_conv.dispatch.why_not(device):
         raise BackendUnavailable(reason)
 
     def results() -> list[Tensor]:

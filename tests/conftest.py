@@ -19,7 +19,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
-CPU_KERNELS = ("avx512", "avx2", "baseline", "cuda_on_host")
+# Instruction sets by number, and the CUDA band kernel's threads.
+CPU_KERNELS = {"avx512": 2, "avx2": 1, "baseline": 0, "cuda_on_host": -1}
 ON_GPU = [pytest.mark.gpu]
 TRITON = pytest.param("triton", marks=ON_GPU if torch.cuda.is_available() else [])
 CUDA = pytest.param("cuda", marks=ON_GPU)
@@ -33,13 +34,13 @@ def run_on(name):
 
     if name == "triton":
         pytest.importorskip("triton")
-    if name == "cuda" and not importlib.util.find_spec("dvdp_kernels._cuda"):
+    if name == "cuda" and not importlib.util.find_spec("dvdp_kernels._band_cuda"):
         pytest.skip("built without nvcc")
     with pytest.MonkeyPatch.context() as patch:
         if name in CPU_KERNELS:
-            if name not in cpu.KERNELS:
+            if CPU_KERNELS[name] > cpu.instruction_set():
                 pytest.skip(f"this processor has no {name}")
-            patch.setattr(cpu, "kernel", name)
+            patch.setattr(cpu, "instruction_set", lambda number=CPU_KERNELS[name]: number)
             patch.setattr(dispatch, "_runners", {})
             name = "cpu"
         with dk.use_backend(name):
@@ -83,3 +84,10 @@ def either_convolution(request, monkeypatch):
         return request.param == "fused" and (on_cpu or really(device, dtype))
 
     monkeypatch.setattr(fused_conv, "serves", serves)
+
+
+@pytest.fixture
+def same_threads_afterwards():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)

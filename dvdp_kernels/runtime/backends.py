@@ -78,17 +78,11 @@ def load_extension(name: str, why_not_built: str = "install the package with pip
 
 
 @functools.cache
-def _module_for(family: str, device_type: str, asked_for: str) -> Any:
+def _module_for(family: str, device_type: str, _: str) -> Any:
     name = backend_for(device_type)
     if name == "cuda" and importlib.util.find_spec(f"{family}.cuda") is None:
         name = "reference" if backend_status()["triton"] else "triton"
-    try:
-        return importlib.import_module(f"{family}.{name}")
-    except ImportError as error:
-        if asked_for != "auto":
-            raise BackendUnavailable(f"back end {name!r} cannot run: {error}") from error
-        warnings.warn(f"{family} falls back to 'reference' ({error})", stacklevel=2)
-        return importlib.import_module(f"{family}.reference")
+    return importlib.import_module(f"{family}.{name}")
 
 
 @functools.cache
@@ -97,7 +91,7 @@ def _probe(name: str) -> tuple[str, ...] | Exception:
         if name == "cpu":
             load_extension("_cpu")
         elif name == "cuda":
-            extension = load_extension("_cuda", "nvcc was not found, or DVDP_CUDA was OFF")
+            extension = load_extension("_band_cuda", "nvcc was not found, or DVDP_CUDA was OFF")
             if torch.version.cuda is None:
                 raise RuntimeError("its extension is built, but this torch has no CUDA support")
             if not torch.cuda.is_available():

@@ -8,7 +8,6 @@ import dvdp_kernels as dk
 from dvdp.cli import doctor, main, trial
 from dvdp.common import cuda_graphs
 from dvdp_kernels import self_check
-from dvdp_kernels.ops import convolution
 from dvdp_kernels.ops.adamw.operands import Step
 from dvdp_kernels.runtime import backends
 from graph_stand_in import TORCH_VERSIONS, stand_in
@@ -57,19 +56,12 @@ def test_a_wrong_back_end_fails_and_the_rest_are_still_checked(capsys, monkeypat
 
 
 @pytest.mark.usefixtures("no_trial")
-@pytest.mark.parametrize(
-    ("extension", "family"),
-    [("_group_norm", "group_norm"), ("_adamw", "adamw"), ("_winograd", "convolution")],
-)
-def test_a_missing_extension_is_named(extension, family, capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, f"dvdp_kernels.{extension}", None)
-    if family != "convolution":
-        monkeypatch.delitem(sys.modules, f"dvdp_kernels.ops.{family}.cpu", raising=False)
-    monkeypatch.setattr(backends, "_module_for", backends._module_for.__wrapped__)
-    monkeypatch.setattr(convolution.extension, "load", convolution.extension.load.__wrapped__)
+def test_a_missing_extension_is_named(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "dvdp_kernels._cpu", None)
+    monkeypatch.setattr(backends, "_probe", backends._probe.__wrapped__)
     found = report(capsys, 1, "--device", "cpu")
-    assert failed(found)[0].startswith(family)
-    assert "was not built" in found["checks"][failed(found)[0]]["reason"]
+    assert {name.partition(",")[0] for name in failed(found)} == FAMILIES - {"fused convolution"}
+    assert all("was not built" in found["checks"][name]["reason"] for name in failed(found))
 
 
 def test_a_wrong_update_shows_in_the_trial_too(capsys, monkeypatch):

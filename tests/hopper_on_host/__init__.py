@@ -13,19 +13,19 @@ from pathlib import Path
 import pybind11
 
 HERE = Path(__file__).parent
-CSRC = HERE.parents[1] / "csrc"
+CSRC = HERE.parents[1] / "csrc/fused_conv"
 
 
 def build(folder):
-    """The module `_hopper`, for bfloat16 tensors on the CPU."""
-    for path in (*CSRC.glob("hopper_*"), CSRC / "cuda_device.h", *HERE.glob("*.[hc]*")):
+    """The module `_fused_conv_cuda`, for bfloat16 tensors on the CPU."""
+    for path in (*CSRC.glob("hopper_*"), *HERE.glob("*.[hc]*")):
         shutil.copy(path, folder)
-    includes = (folder, pybind11.get_include(), sysconfig.get_path("include"))
+    includes = (folder, CSRC, pybind11.get_include(), sysconfig.get_path("include"))
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-w", "-shared", "-fPIC"]
     command += [*(f"-I{path}" for path in includes), "module.cpp", "-o", "_hopper.so"]
     subprocess.run(
         [*command, "-fvisibility=hidden", "-fno-strict-aliasing"], cwd=folder, check=True
     )
-    spec = importlib.util.spec_from_file_location("_hopper", folder / "_hopper.so")
+    spec = importlib.util.spec_from_file_location("_fused_conv_cuda", folder / "_hopper.so")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module

@@ -1,4 +1,4 @@
-// csrc/hopper_instructions.h as the PTX manual describes it, at its least forgiving: a copy spoils
+// hopper_instructions.h as the PTX manual describes it, at its least forgiving: a copy spoils
 // its target at once and lands as late as it may, and a product reads at either end of its time.
 #pragma once
 

@@ -61,7 +61,7 @@ print(dk.backend_for("cpu"), "dvdp_kernels._cpu" in sys.modules, "torch._dynamo"
 def test_junk_extensions_and_no_triton(tmp_path):
     copy = tmp_path / "dvdp_kernels"
     shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("*.so"))
-    for name in ("_cpu", "_cuda"):
+    for name in ("_cpu", "_band_cuda"):
         (copy / f"{name}{importlib.machinery.EXTENSION_SUFFIXES[0]}").write_text("junk" * 99)
     code = """
 import sys, warnings, pytest, torch
@@ -70,9 +70,11 @@ import dvdp_kernels as dk
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     assert dk.downsample(torch.ones(2, 2)) == 2 and dk.upsample(torch.ones(1, 1)).sum() == 2
+    images = torch.ones(1, 16, 2, 2).to(memory_format=torch.channels_last)
+    assert not dk.group_norm(images, 2).any() and dk.nn.Conv2d(16, 16, 1)(images).any()
 [warning] = caught
 assert "falls back to 'reference'" in str(warning.message)
-for name, cause in (("cpu", "_cpu"), ("cuda", "_cuda"), ("triton", "triton")):
+for name, cause in (("cpu", "_cpu"), ("cuda", "_band_cuda"), ("triton", "triton")):
     assert cause in dk.backend_status()[name]
     with pytest.raises(dk.BackendUnavailable, match=cause), dk.use_backend(name):
         pass
@@ -83,10 +85,12 @@ print(dk.__file__)
 
 @pytest.mark.gpu
 def test_a_gpu_without_the_extension_uses_triton_quietly(tmp_path):
-    shutil.copytree(PACKAGE, tmp_path / "dvdp_kernels", ignore=shutil.ignore_patterns("_cuda*"))
+    shutil.copytree(
+        PACKAGE, tmp_path / "dvdp_kernels", ignore=shutil.ignore_patterns("_band_cuda*")
+    )
     code = """
 import sys, warnings, torch, dvdp_kernels as dk
-sys.modules["dvdp_kernels._cuda"] = None  # or an editable install would supply it
+sys.modules["dvdp_kernels._band_cuda"] = None  # or an editable install would supply it
 with warnings.catch_warnings(action="error"):
     print(dk.backend_for("cuda"))
 print(dk.downsample(torch.ones(2, 2, device="cuda")).item())

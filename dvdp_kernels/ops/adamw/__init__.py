@@ -1,4 +1,4 @@
-"""AdamW and the moving average in one pass over flat buffers. Not a public op.
+"""AdamW and the moving average in one pass over flat buffers.
 
 A gradient comes in consecutive parts, each in a dtype of its own. Each back end is a module that
 has `row_norms(gradient)` for one part, and `update(state, gradients, step)`.

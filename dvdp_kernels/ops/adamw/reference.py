@@ -22,13 +22,9 @@ def update(state: State, gradients: Sequence[Tensor], step: Step) -> None:
     pieces = [piece for gradient in gradients for piece in gradient.split(_PIECE)]
     found_inf, rate = step.skipped.float(), step.ema_rate * ~step.skipped
     for (weights, mean, square, ema), piece in state.beside(pieces):
+        count = step.earlier_updates.to(torch.float32, copy=True)  # AdamW raises it by one
         adamw(
-            [weights],
-            [piece.float()],
-            [mean],
-            [square],
-            [],
-            [step.earlier_updates.to(torch.float32, copy=True)],  # AdamW raises it by one
+            *([weights], [piece.float()], [mean], [square], [], [count]),
             fused=True,
             grad_scale=step.divisor,
             found_inf=found_inf,

@@ -16,19 +16,10 @@ _BLOCK = 1024
 
 
 @triton.jit
-def update_kernel(
-    weights_at: tl.tensor,
-    mean_at: tl.tensor,
-    square_at: tl.tensor,
-    ema_at: tl.tensor,
-    gradient_at: tl.tensor,
-    scalars: tl.tensor,
-    shrink: float,
-    mean_rate: float,
-    square_rate: float,
-    eps: float,
-    BLOCK: tl.constexpr,
-) -> None:
+def update_kernel(  # type: ignore[no-untyped-def]
+    weights_at, mean_at, square_at, ema_at, gradient_at, scalars,
+    shrink: float, mean_rate: float, square_rate: float, eps: float, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     if tl.load(scalars + 4) == 0:
         at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
         gradient = tl.load(gradient_at + at).to(tl.float32) * tl.load(scalars)

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from ..convolution import extension
+from ...runtime import cpu
 
 
-def attend(kernel: str, qkv: Tensor) -> Tensor:
+def attend(kernel: int, qkv: Tensor) -> Tensor:
     samples, tokens, _, heads, depth = qkv.shape
-    qkv = extension.dense(qkv, extension.dtype_of(kernel), torch.contiguous_format)
+    qkv = qkv.contiguous().resolve_neg()
     out, sizes = qkv.new_empty((samples, tokens, heads * depth)), (samples, tokens, heads, depth)
-    extension.load().attend(kernel, qkv.data_ptr(), out.data_ptr(), sizes, torch.get_num_threads())
+    launch = cpu.extension().convolution.attend
+    launch(kernel, qkv.data_ptr(), out.data_ptr(), sizes, torch.get_num_threads())
     return out

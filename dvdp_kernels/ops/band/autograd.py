@@ -1,14 +1,14 @@
-"""Reverse-mode derivatives. They are calls of the primitive, so they differentiate again."""
+"""Reverse-mode derivatives. They are calls of the primitive, `run`, so they differentiate again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...runtime.dtypes import arithmetic_dtype
-from ...runtime.torch_private import is_batched_gradient
-from . import dispatch, library, reference
-from .layout import batch_size, result_dtype
+from . import reference
+from .layout import result_dtype
 from .operands import (
     BOUNDS,
     HISTORY,
@@ -17,47 +17,50 @@ from .operands import (
     SECOND_OTHER,
     SECOND_X,
     Form,
-    Gain,
     Gains,
     Results,
     Tensors,
     X,
     Y,
+    batch_size,
     pairs,
     scalars,
     single_gain,
 )
 
+BandSum = Callable[[Form, Tensors, Gains], Results]
 
-def differentiable(form: Form, tensors: Tensors, gains: Gains) -> Results:
+
+def differentiable(run: BandSum, form: Form, tensors: Tensors, gains: Gains) -> Results:
     if form[0] == "solver_step":
-        return _solver_step(form, tensors, gains)
-    results = _LinearBandSum.apply(form, *tensors, *scalars(gains))
+        return _solver_step(run, form, tensors, gains)
+    results = _LinearBandSum.apply((run, form), *tensors, *scalars(gains))
     return results if form[2] == 2 else (results, None)
 
 
-def _solver_step(form: Form, tensors: Tensors, gains: Gains) -> Results:
+def _solver_step(run: BandSum, form: Form, tensors: Tensors, gains: Gains) -> Results:
     """Two linear steps with torch's clamp between them, which keeps what its backward needs."""
     x, model_out, *others = tensors
     dtype = result_dtype(tensors)
     linear = ("reverse_step", 0, 1)
-    signal, _ = dispatch.band_sum(
+    signal, _ = run(
         linear,
         # The fused kernel does not round the signal before it uses it.
         (x, model_out.to(arithmetic_dtype(dtype)), None, None, None),
         (gains[SECOND_X], gains[SECOND_OTHER], *[None] * 5),
     )
     signal = reference.clamp(signal, gains[BOUNDS])
-    out, _ = dispatch.band_sum(linear, (x, signal, *others), (*gains[:SECOND_X], *[None] * 3))
+    out, _ = run(linear, (x, signal, *others), (*gains[:SECOND_X], *[None] * 3))
     return out.to(dtype), (signal.to(dtype) if form[2] == 2 else None)
 
 
 class _LinearBandSum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, form: Form, *operands: Any) -> Any:
+    def forward(ctx: Any, call: tuple[BandSum, Form], *operands: Any) -> Any:
+        run, form = ctx.run, ctx.form = call
         tensors, values = operands[: KEY + 1], operands[KEY + 1 :]
         gains = pairs(values)
-        out, second = dispatch.band_sum(form, tensors, gains)
+        out, second = run(form, tensors, gains)
         # The images matter to the gains' gradients alone.
         ctx.learns_gains = any(ctx.needs_input_grad[KEY + 2 :])
         ctx.save_for_backward(
@@ -65,7 +68,6 @@ class _LinearBandSum(torch.autograd.Function):
             *(tensors if ctx.learns_gains else ()),
         )
         ctx.numbers = [None if isinstance(value, Tensor) else value for value in values]
-        ctx.form = form
         ctx.set_materialize_grads(False)
         if second is None:
             return out
@@ -81,7 +83,7 @@ class _LinearBandSum(torch.autograd.Function):
             second_grad = None
         needs = ctx.needs_input_grad
         wanted = [slot for slot in range(KEY) if needs[1 + slot]]
-        image_grads = _image_grads(ctx.form, wanted, gains, out_grad, second_grad)
+        image_grads = _image_grads(ctx, wanted, gains, out_grad, second_grad)
         gain_grads: list[Tensor | None] = [None] * count
         if ctx.learns_gains:
             gain_grads = _gain_grads(
@@ -90,52 +92,40 @@ class _LinearBandSum(torch.autograd.Function):
         return None, *image_grads, None, *gain_grads
 
 
-def _adjoint(form: Form, grad: Tensor, gains: Gains, other: Tensor | None = None) -> Results:
-    call = library.call_op if is_batched_gradient(grad) else dispatch.band_sum
-    return call(form, (grad, other, None, None, None), gains)
-
-
 def _image_grads(
-    form: Form, wanted: list[int], gains: Gains, out_grad: Tensor | None, second_grad: Tensor | None
+    ctx: Any, wanted: list[int], gains: Gains, out_grad: Tensor | None, second_grad: Tensor | None
 ) -> list[Tensor | None]:
-    op, levels, _ = form
+    def adjoint(form: Form, grad: Tensor, gains: Gains, other: Tensor | None = None) -> Any:
+        return ctx.run(form, (grad, other, None, None, None), gains)
+
+    op, levels, _ = ctx.form
     grads: list[Tensor | None] = [None] * KEY
     if second_grad is not None:
         for slot in wanted:
             second_gain = gains[SECOND_X if slot == X else SECOND_OTHER]
-            grads[slot] = _weighted_sum(out_grad, gains[slot], second_grad, second_gain)
+            terms = ((second_grad, second_gain), (out_grad, gains[slot]))
+            match [(grad, gain) for grad, gain in terms if grad is not None and gain is not None]:
+                case [(grad, gain)]:
+                    grads[slot], _ = adjoint(("subspace_update", 0, 1), grad, single_gain(gain))
+                case [_, _]:
+                    both = (second_gain, gains[slot], *[None] * 5)
+                    grads[slot], _ = adjoint(("reverse_step", 0, 1), second_grad, both, out_grad)
     elif out_grad is not None:
         if wanted and wanted[0] == X and op in ("upsample", "downsample"):
             opposite = ("downsample", 1, 1) if op == "upsample" else ("upsample", 0, 1)
-            grads[X], _ = _adjoint(opposite, out_grad, single_gain(gains[X]))
+            grads[X], _ = adjoint(opposite, out_grad, single_gain(gains[X]))
             wanted, levels = wanted[1:], levels - 1
         # One read of the gradient serves two operands.
         for start in range(0, len(wanted), 2):
             slots = wanted[start : start + 2]
-            results = _adjoint(
-                ("subspace_update", 0, len(slots)),
-                out_grad,
-                single_gain(*[gains[slot] for slot in slots]),
-            )
+            both = single_gain(*[gains[slot] for slot in slots])
+            results = adjoint(("subspace_update", 0, len(slots)), out_grad, both)
             for slot, result in zip(slots, results, strict=False):
                 grads[slot] = result
     for _ in range(levels):
         if (x_grad := grads[X]) is not None:
-            grads[X], _ = _adjoint(("upsample", 0, 1), x_grad, single_gain((1.0, 1.0)))
+            grads[X], _ = adjoint(("upsample", 0, 1), x_grad, single_gain((1.0, 1.0)))
     return grads
-
-
-def _weighted_sum(
-    first: Tensor | None, first_gain: Gain, second: Tensor, second_gain: Gain | None
-) -> Tensor | None:
-    terms = [(first, first_gain), (second, second_gain)]
-    present = [(grad, gain) for grad, gain in terms if grad is not None and gain is not None]
-    if len(present) == 2:
-        gains = (second_gain, first_gain, *[None] * 5)
-        return _adjoint(("reverse_step", 0, 1), second, gains, first)[0]
-    if not present:
-        return None
-    return _adjoint(("subspace_update", 0, 1), present[0][0], single_gain(present[0][1]))[0]
 
 
 def _gain_grads(
@@ -157,7 +147,8 @@ def _gain_grads(
             continue
         grad = grad.to(dtype)
         if tensors[source] is None:
-            operand = library.draw_noise(tensors[KEY].to(grad.device), grad.shape).to(dtype)
+            key = tensors[KEY].to(grad.device)
+            operand = torch.ops.dvdp_kernels.draw_noise.default(key, grad.shape).to(dtype)
         else:
             operand = tensors[source].to(dtype)
         if source == X:

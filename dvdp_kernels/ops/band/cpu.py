@@ -8,5 +8,5 @@ from .operands import Form, Gains, Runner, Tensors
 
 
 def prepare(form: Form, tensors: Tensors, gains: Gains) -> Runner:
-    kernel = cpu.KERNELS.index(cpu.kernel)
-    return make_runner(cpu.extension, kernel, torch.get_num_threads, form, tensors, gains)
+    extension, target = cpu.extension().band, cpu.instruction_set()
+    return make_runner(extension, target, torch.get_num_threads, form, tensors, gains)

@@ -9,5 +9,5 @@ from .operands import Form, Gains, Runner, Tensors
 
 
 def prepare(form: Form, tensors: Tensors, gains: Gains) -> Runner:
-    extension, device = load_extension("_cuda"), tensors[0].device.index
+    extension, device = load_extension("_band_cuda"), tensors[0].device.index
     return make_runner(extension, device, partial(current_stream, device), form, tensors, gains)

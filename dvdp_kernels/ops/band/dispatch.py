@@ -12,11 +12,22 @@ from torch import Tensor, is_grad_enabled
 
 from ...runtime import PLAIN_TYPES, backends, is_observed, is_transformed
 from ...runtime.dtypes import arithmetic_dtype
-from . import autograd, library
-from .checks import check_call
+from ...runtime.torch_private import is_batched_gradient
+from . import autograd
 from .layout import empty_result, kernel_strides, result_dtype, result_format
 from .noise import fresh_key
-from .operands import KEY, NOISE, Form, Gains, Results, Runner, Tensors, pairs, scalars
+from .operands import KEY, NOISE, Form, Gains, Results, Runner, Tensors, check_call, pairs, scalars
+
+# The op takes its gains as the rows of one tensor, so that new values never recompile a graph.
+LIBRARY = torch.library.Library("dvdp_kernels", "FRAGMENT")
+LIBRARY.define(
+    "band_sum(str op, int levels, int results, Tensor x, Tensor? y, Tensor? history, "
+    "Tensor? noise, Tensor? key, Tensor gains, int slots) -> (Tensor, Tensor)",
+    # The result's memory format follows that of x.
+    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+)
+LIBRARY.define("draw_noise(Tensor key, SymInt[] shape) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
+band_sum_op = torch.ops.dvdp_kernels.band_sum.default
 
 _MAX_RUNNERS = 4096
 _runners: dict[tuple[Any, ...], Runner] = {}
@@ -28,8 +39,31 @@ def band_sum(form: Form, tensors: Tensors, gains: Gains) -> Results:
         x = tensors[0]
         tensors = (*tensors[:KEY], fresh_key(x.device if isinstance(x, Tensor) else "cpu"))
     if is_observed() or is_transformed():
-        return library.call_op(form, tensors, gains)
+        return call_op(form, tensors, gains)
     return run_eagerly(form, tensors, gains, is_grad_enabled())
+
+
+def rerun(form: Form, tensors: Tensors, gains: Gains) -> Results:
+    """`band_sum`, as autograd calls it."""
+    return (call_op if is_batched_gradient(tensors[0]) else band_sum)(form, tensors, gains)
+
+
+def call_op(form: Form, tensors: Tensors, gains: Gains) -> Results:
+    check_call(form, tensors, gains)
+    x, key = tensors[0], tensors[KEY]
+    # Multiplying is the way to make a tensor of a float without specialising on its value.
+    one = torch.ones((), dtype=arithmetic_dtype(result_dtype(tensors)), device=x.device)
+    rows = [
+        value.to(one.device, one.dtype) if isinstance(value, Tensor) else one * value
+        for gain in gains
+        if gain is not None
+        for value in gain
+    ]
+    slots = sum(2**slot for slot, gain in enumerate(gains) if gain is not None)
+    table = torch.stack(torch.broadcast_tensors(*rows))
+    key = None if key is None else key.to(x.device)
+    out, second = band_sum_op(*form, *tensors[:KEY], key, table, slots)
+    return out, (second if form[2] == 2 else None)
 
 
 def run_eagerly(form: Form, tensors: Tensors, gains: Gains, recording: bool | None) -> Results:
@@ -62,7 +96,7 @@ def run_eagerly(form: Form, tensors: Tensors, gains: Gains, recording: bool | No
         signature, runner = (), None
     if runner is None:
         if not signature:
-            return library.call_op(form, tensors, gains)
+            return call_op(form, tensors, gains)
         if len(_runners) >= _MAX_RUNNERS:
             _runners.clear()
         runner = _runners[signature] = _choose_runner(form, tensors, gains, recording)
@@ -81,9 +115,9 @@ def _choose_runner(form: Form, tensors: Tensors, gains: Gains, recording: bool |
     check_call(form, tensors, gains)
     operands = [t for t in (*tensors, *scalars(gains)) if isinstance(t, Tensor)]
     if recording is not None and any(type(t) not in PLAIN_TYPES or t.is_meta for t in operands):
-        return partial(library.call_op, form)
+        return partial(call_op, form)
     if recording and any(t.requires_grad for t in operands):
-        return partial(autograd.differentiable, form)
+        return partial(autograd.differentiable, rerun, form)
 
     backend = backends.module_for(__package__, tensors[0].device.type)
     if tensors[0].numel() == 0:

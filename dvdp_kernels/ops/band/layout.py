@@ -1,7 +1,7 @@
-"""Shape, dtype and memory order of a call's results, and its operands as kernels see them."""
+"""The dtype and memory order of a call's results, and its operands as kernels see them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -9,15 +9,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.torch_private import allocator
-from .operands import KEY, Form, Gains, Scalar, Tensors
-
-
-def result_shape(form: Form, x: Tensor) -> tuple[int, ...]:
-    op, levels, _ = form
-    *leading, height, width = x.shape
-    if op == "upsample":
-        return (*leading, 2 * height, 2 * width)
-    return (*leading, height // 2**levels, width // 2**levels)
+from .operands import KEY, Form, Gains, Scalar, Tensors, batch_size, result_shape
 
 
 def result_dtype(tensors: Tensors) -> torch.dtype:
@@ -28,10 +20,6 @@ def result_dtype(tensors: Tensors) -> torch.dtype:
     return dtype
 
 
-def batch_size(shape: Sequence[int]) -> int:
-    return shape[0] if len(shape) > 2 else 1
-
-
 def result_format(x: Tensor) -> torch.memory_format:
     """Channels-last if `x` is, or is a crop of such a tensor."""
     if x.dim() in (4, 5) and x.shape[1] > 1 and 0 < x.stride(1) < x.stride(-1):
@@ -40,13 +28,8 @@ def result_format(x: Tensor) -> torch.memory_format:
 
 
 def empty_result(form: Form, tensors: Tensors, device: torch.device | str) -> Tensor:
-    x = tensors[0]
-    return torch.empty(
-        result_shape(form, x),
-        dtype=result_dtype(tensors),
-        device=device,
-        memory_format=result_format(x),
-    )
+    shape, dtype = result_shape(form, tensors[0]), result_dtype(tensors)
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=result_format(tensors[0]))
 
 
 class Axes(NamedTuple):
@@ -83,7 +66,7 @@ def kernel_strides(tensor: Tensor, channels_last: bool) -> Axes | None:
 
 
 class Resampling(IntEnum):
-    """How `x` and the results relate to the grid of blocks. csrc/call.h has the same."""
+    """How `x` and the results relate to the grid of blocks. csrc/band/call.h has the same."""
 
     SAME = 0
     POOL = 1
@@ -135,12 +118,7 @@ def describe_call(form: Form, tensors: Tensors, gains: Gains) -> KernelCall:
             return -1
         return value.stride(0) if value.numel() > 1 else 0
 
-    return KernelCall(
-        resampling,
-        levels,
-        x_scale,
-        blocks,
-        [image(t) for t in (*tensors[:KEY], out, out if results == 2 else None)],
-        [gain and tuple(map(stride, gain)) for gain in gains],
-        allocator(out, x.device),
-    )
+    images = [image(t) for t in (*tensors[:KEY], out, out if results == 2 else None)]
+    gain_strides = [gain and tuple(map(stride, gain)) for gain in gains]
+    allocate = allocator(out, x.device)
+    return KernelCall(resampling, levels, x_scale, blocks, images, gain_strides, allocate)

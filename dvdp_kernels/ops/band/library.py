@@ -1,7 +1,4 @@
-"""The primitive as the torch op `dvdp_kernels::band_sum`, for compilers and transforms.
-
-The op takes its gains as the rows of one tensor, so that new values never recompile a graph.
-"""
+"""What torch's dispatcher runs for `dvdp_kernels::band_sum`, for compilers and transforms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,41 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.dtypes import arithmetic_dtype
 from ...runtime.torch_private import below_autograd, is_forward_mode
 from . import autograd, dispatch, reference
-from .checks import check_call
-from .layout import result_dtype, result_shape
-from .operands import GAIN_SLOTS, KEY, NOISE, Form, Gains, Results, Tensors
-
-LIBRARY = torch.library.Library("dvdp_kernels", "FRAGMENT")
-LIBRARY.define(
-    "band_sum(str op, int levels, int results, Tensor x, Tensor? y, Tensor? history, "
-    "Tensor? noise, Tensor? key, Tensor gains, int slots) -> (Tensor, Tensor)",
-    # The result's memory format follows that of x.
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+from .dispatch import LIBRARY
+from .layout import result_dtype
+from .operands import (
+    GAIN_SLOTS,
+    KEY,
+    NOISE,
+    Form,
+    Gains,
+    Results,
+    Tensors,
+    check_call,
+    result_shape,
 )
-LIBRARY.define("draw_noise(Tensor key, SymInt[] shape) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
-_band_sum = torch.ops.dvdp_kernels.band_sum.default
+
 draw_noise = torch.ops.dvdp_kernels.draw_noise.default
-
-
-def call_op(form: Form, tensors: Tensors, gains: Gains) -> Results:
-    check_call(form, tensors, gains)
-    x, key = tensors[0], tensors[KEY]
-    # Multiplying is the way to make a tensor of a float without specialising on its value.
-    one = torch.ones((), dtype=arithmetic_dtype(result_dtype(tensors)), device=x.device)
-    rows = [
-        value.to(one.device, one.dtype) if isinstance(value, Tensor) else one * value
-        for gain in gains
-        if gain is not None
-        for value in gain
-    ]
-    slots = sum(2**slot for slot, gain in enumerate(gains) if gain is not None)
-    table = torch.stack(torch.broadcast_tensors(*rows))
-    key = None if key is None else key.to(x.device)
-    out, second = _band_sum(*form, *tensors[:KEY], key, table, slots)
-    return out, (second if form[2] == 2 else None)
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[Form, Tensors, Gains]:
@@ -87,9 +66,9 @@ def _with_autograd(*arguments: Any) -> tuple[Tensor, Tensor]:
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in arguments[3:-1]):
         form, tensors, gains = _unpack(arguments)
         check_call(form, tensors, gains)
-        return _both(autograd.differentiable(form, tensors, gains))
+        return _both(autograd.differentiable(dispatch.rerun, form, tensors, gains))
     with below_autograd():
-        results: tuple[Tensor, Tensor] = _band_sum(*arguments)
+        results: tuple[Tensor, Tensor] = dispatch.band_sum_op(*arguments)
     return results
 
 

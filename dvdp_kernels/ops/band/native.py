@@ -16,7 +16,7 @@ def make_runner(
     tensors: Tensors,
     gains: Gains,
 ) -> Runner:
-    """`target` and `context()` are the kernel and thread count, or the device and stream."""
+    """`target` and `context()` are the instruction set and threads, or the device and stream."""
     call, key = describe_call(form, tensors, gains), tensors[KEY]
     if key is None:
         key_kind = "none"
@@ -24,15 +24,9 @@ def make_runner(
         key_kind = "per sample"
     else:
         key_kind = "host" if key.is_cpu else "shared"
-    launch = extension.Plan(
-        call.resampling,
-        call.levels,
-        call.x_scale,
-        call.blocks,
-        [image and (FLOAT_DTYPES.index(image.dtype), *image.strides) for image in call.images],
-        call.gain_strides,
-        key_kind,
-    ).launch
+    images = [image and (FLOAT_DTYPES.index(image.dtype), *image.strides) for image in call.images]
+    geometry = (call.resampling, call.levels, call.x_scale, call.blocks)
+    launch = extension.Plan(*geometry, images, call.gain_strides, key_kind).launch
     allocate, has_second = call.allocate, call.images[-1] is not None
 
     def run(tensors: Tensors, gains: Gains) -> Results:

@@ -1,31 +1,19 @@
 """The primitive in plain torch, for any device. It defines what the kernels compute."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...runtime.dtypes import arithmetic_dtype
-from . import philox
-from .layout import result_dtype, result_format, result_shape
-from .operands import (
-    BOUNDS,
-    KEY,
-    SECOND_OTHER,
-    SECOND_X,
-    Form,
-    Gain,
-    Gains,
-    Results,
-    Runner,
-    Scalar,
-    Tensors,
-    X,
-)
+from .layout import result_dtype, result_format
+from .noise import normal
+from .operands import BOUNDS, KEY, SECOND_OTHER, SECOND_X, Form, Gains, Results, Runner, Tensors
 
 
 def prepare(form: Form, tensors: Tensors, gains: Gains) -> Runner:
-    dtype, memory_format = result_dtype(tensors), result_format(tensors[X])
+    dtype, memory_format = result_dtype(tensors), result_format(tensors[0])
 
     def laid_out(result: Tensor | None) -> Any:
         if result is None:
@@ -45,13 +33,13 @@ def evaluate(form: Form, tensors: Tensors, gains: Gains, dtype: torch.dtype) -> 
     wide = arithmetic_dtype(dtype)
     widened: list[Any] = [t if t is None else t.to(wide) for t in tensors[:KEY]]
     x, y, history, z = widened
-    if tensors[KEY] is not None:
-        z = philox.normal(tensors[KEY].to(x.device), result_shape(form, x)).to(wide)
     x = resample(op, levels, x)
+    if tensors[KEY] is not None:
+        z = normal(tensors[KEY].to(x.device), x.shape).to(wide)
     if op in ("downsample", "upsample"):
-        out = _per_sample(gains[X][1], x) * x
+        out = _per_sample(gains[0][1], x) * x
     else:
-        out = _apply(gains[X], x)
+        out = _apply(gains[0], x)
 
     second = z
     if gains[SECOND_X] is not None:
@@ -78,19 +66,19 @@ def block_mean(x: Tensor) -> Tensor:
     return _repeat(_block_sum(x, 2) / 4)
 
 
-def clamp(x: Tensor, bounds: Gain | None) -> Tensor:
+def clamp(x: Tensor, bounds: Sequence[float | Tensor] | None) -> Tensor:
     if bounds is None:
         return x
     low, high = (_per_sample(bound, x) for bound in bounds)
     return x.clamp(low, high)
 
 
-def _apply(gain: Gain, x: Tensor) -> Tensor:
+def _apply(gain: Sequence[float | Tensor], x: Tensor) -> Tensor:
     detail, coarse = (_per_sample(value, x) for value in gain)
     return detail * x + (coarse - detail) * block_mean(x)
 
 
-def _per_sample(value: Scalar, x: Tensor) -> Any:
+def _per_sample(value: float | Tensor, x: Tensor) -> Any:
     if not isinstance(value, Tensor):
         return value
     return value.to(x.device, x.dtype).reshape(-1, *[1] * (x.dim() - 1))

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from ...runtime import PLAIN_TYPES, backends, is_observed, is_transformed
+from ...runtime.cpu import AVX512, AVX512_BF16, BASELINE, extension, instruction_set
 from .autograd import Derivatives, apply
-from .cpu import Convolution, Layer, Scheme, fits, freeze
-from .extension import MULTIPLE, available, scratch_bytes
+from .cpu import Convolution, Layer, freeze
 from .onednn import onednn_serves, pack_convolution, pack_linear
+from .operands import Scheme, fits
 
 __all__ = [
-    "HAS_AMX",
-    "MULTIPLE",
     "Convolution",
     "Derivatives",
     "Layer",
@@ -35,21 +34,17 @@ HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_tile"))
 _cached_layer = functools.cache(Layer)
 
 
-def kernel_for(dtype: torch.dtype) -> str | None:
-    """The best kernel that this processor has, unless oneDNN can use AMX for this dtype."""
-    return _kernel_for(dtype, backends.requested)
+def kernel_for(dtype: torch.dtype) -> int | None:
+    """The instruction set whose kernels serve this dtype, unless oneDNN can use AMX for it."""
+    best = instruction_set() if backends.is_chosen("cpu") else BASELINE
+    if dtype is torch.float32 and best > BASELINE:
+        return min(best, AVX512)
+    return best if dtype is torch.bfloat16 and best == AVX512_BF16 and not HAS_AMX else None
 
 
-@functools.cache
-def _kernel_for(dtype: torch.dtype, backend: str) -> str | None:
-    if backend not in ("auto", "cpu"):
-        return None
-    wanted: tuple[str, ...] = ()
-    if dtype == torch.float32:
-        wanted = ("avx512", "avx2")
-    elif dtype == torch.bfloat16 and not HAS_AMX:
-        wanted = ("avx512bf16",)
-    return next((name for name in wanted if name in available()), None)
+def scratch_bytes() -> int:
+    """The memory that the kernels keep for this thread, outside torch's allocator."""
+    return int(extension().convolution.scratch_bytes())
 
 
 def layer_for(weight: Tensor, dtype: torch.dtype, scheme: Scheme | None = None) -> Layer | None:

@@ -6,34 +6,43 @@ import torch
 from torch import Tensor
 
 from ...runtime.torch_private import backward_is_transformed
+from . import reference
 from .cpu import Layer
 
 
 class Derivatives:
-    """Of one use of a layer. The first backward pass writes the weight's gradient to `place`."""
+    """Of one use of a layer, or with None of torch's convolution that keeps the size.
 
-    def __init__(self, layer: Layer, place: Tensor | None) -> None:
-        self._layer, self._place, self.convolve = layer, place, layer.convolve
+    A layer's first backward pass writes the weight's gradient to `place`.
+    """
+
+    def __init__(self, layer: Layer | None, place: Tensor | None) -> None:
+        self._layer, self._place = layer, place
+        self.convolve: Any = reference.convolve if layer is None else layer.convolve
 
     def of_input(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """Only the shape and the dtype of `x` matter."""
+        if (layer := self._layer) is None:
+            return reference.gradient(0, grad, x, weight)
         if backward_is_transformed(grad):
-            return self._by_torch(lambda x: self._layer.reference(x, weight), x, grad)
-        return self._layer.input_gradient(grad, weight, x.shape)
+            return _adjoint(lambda x: reference.convolve(x, weight, layer.scheme), x, grad)
+        return layer.input_gradient(grad, weight, x.shape)
 
     def of_weight(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        if (layer := self._layer) is None:
+            return reference.gradient(1, grad, x, weight)
         if backward_is_transformed(grad):
-            return self._by_torch(lambda weight: self._layer.reference(x, weight), weight, grad)
+            return _adjoint(lambda w: reference.convolve(x, w, layer.scheme), weight, grad)
         place, self._place = self._place, None
         if place is None:
             dtype = torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32
-            place = torch.empty_like(weight, dtype=dtype, memory_format=self._layer.layout)
-        return self._layer.weight_gradient(grad, x, place)
+            place = torch.empty_like(weight, dtype=dtype, memory_format=layer.layout)
+        return layer.weight_gradient(grad, x, place)
 
-    @staticmethod
-    def _by_torch(linear_map: Any, like: Tensor, grad: Tensor) -> Tensor:
-        with torch.autocast("cpu", enabled=False):
-            return torch.func.vjp(linear_map, like.detach())[1](grad)[0]  # type: ignore[no-any-return]
+
+def _adjoint(linear_map: Any, like: Tensor, grad: Tensor) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return torch.func.vjp(linear_map, like.detach())[1](grad)[0]  # type: ignore[no-any-return]
 
 
 class _Apply(torch.autograd.Function):
@@ -43,7 +52,7 @@ class _Apply(torch.autograd.Function):
     ) -> Tensor:
         ctx.derivatives = by
         ctx.save_for_backward(x, weight)
-        return by.convolve(x, weight, bias)
+        return by.convolve(x, weight, bias)  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

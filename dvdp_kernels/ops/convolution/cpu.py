@@ -1,40 +1,20 @@
 """A convolution or a linear layer: checks its tensors, and hands their addresses on."""
 
-import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ...runtime import cpu
 from ...runtime.torch_private import allocator
-from . import extension
-from .extension import dense
+from .operands import Scheme, dense, fits
 
 Convolution = Callable[[Tensor], Tensor]
 Source = tuple[int, bool, tuple[int, ...]]  # a weight's address, whether it is float32, its strides
-
-
-class Scheme(enum.IntEnum):
-    """As in csrc/winograd_schemes.h."""
-
-    POINTWISE = 0  # a 1×1 convolution, or a linear layer
-    SAME = 1  # a padded 3×3 convolution
-    ENLARGE = 2  # that, after nearest upsampling
-    REDUCE = 3  # that, with stride 2
-
-
 _ADJOINTS = (0, 1, 4, 5)
 _NO_SOURCE = (0, False, (0, 0, 0))
-
-
-@functools.cache
-def fits(shape: torch.Size, scheme: Scheme) -> bool:
-    taps = ((), (1, 1)) if scheme is Scheme.POINTWISE else ((3, 3),)
-    channels = len(shape) > 1 and all(n and n % extension.MULTIPLE == 0 for n in shape[:2])
-    return channels and shape[2:] in taps
 
 
 class _Side(NamedTuple):
@@ -48,26 +28,18 @@ class _Side(NamedTuple):
 class Layer:
     """A scheme for weights of one shape. A matrix acts on the last axis, as in `F.linear`."""
 
-    def __init__(self, kernel: str, scheme: Scheme, shape: torch.Size) -> None:
-        if not fits(shape, scheme):
+    def __init__(self, kernel: int, scheme: Scheme, shape: torch.Size) -> None:
+        if not fits(shape, scheme) or kernel > cpu.instruction_set():
             raise ValueError(f"no {scheme.name} kernel for weights of shape {tuple(shape)}")
-        self.scheme, self.shape, self.dtype = scheme, shape, extension.dtype_of(kernel)
+        self.scheme, self.shape = scheme, shape
+        self.dtype = torch.bfloat16 if kernel == cpu.AVX512_BF16 else torch.float32
         self._outputs, self._inputs = shape[:2]
         self._is_matrix, self._taps = len(shape) == 2, shape[2:].numel()
         self.layout = torch.contiguous_format if self._is_matrix else torch.channels_last
-        native = extension.load().Layer
+        native = cpu.extension().convolution.Layer
         self._forward = native(kernel, scheme, self._outputs, self._inputs)
         self._adjoint = native(kernel, _ADJOINTS[scheme], self._inputs, self._outputs)
         self._sides = functools.lru_cache(64)(self._find_sides)
-
-    def reference(self, x: Tensor, weight: Tensor) -> Tensor:
-        """What `convolve` computes, in torch's own ops."""
-        weight = weight.to(x.dtype)
-        if self._is_matrix:
-            return F.linear(x, weight)
-        if self.scheme is Scheme.ENLARGE:
-            x = F.interpolate(x, scale_factor=2.0)
-        return F.conv2d(x, weight, None, 1 + (self.scheme is Scheme.REDUCE), self.shape[2] // 2)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = self._readable(weight)
@@ -106,16 +78,10 @@ class Layer:
     ) -> Tensor:
         x_side, y_side = self._sides(x.shape)
         x, y = dense(x, self.dtype, self.layout), y_side.allocate()
-        self._forward.convolve(
-            x.data_ptr(),
-            x_side.as_image,
-            y.data_ptr(),
-            y_side.as_image,
-            0 if packed is None else packed.data_ptr(),
-            source,
-            0 if bias is None else bias.data_ptr(),
-            torch.get_num_threads(),
-        )
+        images = (x.data_ptr(), x_side.as_image, y.data_ptr(), y_side.as_image)
+        room = 0 if packed is None else packed.data_ptr()
+        added = 0 if bias is None else bias.data_ptr()
+        self._forward.convolve(*images, room, source, added, torch.get_num_threads())
         return y
 
     def _find_sides(self, shape: torch.Size) -> tuple[_Side, _Side]:
@@ -168,6 +134,6 @@ def freeze(layers: Sequence[tuple[Layer, Tensor, Tensor | None]]) -> list[Convol
     sizes = [layer._forward.packed_bytes for layer, _, _ in layers]
     # One allocation is large enough for huge pages, which take a fraction of the time to fault in.
     rooms = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
-    extension.load().advise_huge_pages(rooms.data_ptr(), len(rooms))
+    cpu.extension().convolution.advise_huge_pages(rooms.data_ptr(), len(rooms))
     pairs = zip(layers, rooms.split(sizes), strict=True)
     return [layer._frozen(weight, bias, room) for (layer, weight, bias), room in pairs]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..convolution.reference import gradient
 from ..group_norm import dispatch as kernels
 from ..group_norm.autograd import table_gradients
 from ..group_norm.operands import Operands, empty_image, ready_image
@@ -77,9 +78,8 @@ def _of_weight(grad: Tensor, x: Tensor, weight: Tensor, resampling: Resampling) 
 
 def _by_torch(grad: Tensor, x: Tensor, weight: Tensor, resampling: Resampling, of: int) -> Tensor:
     transposed, stride = resampling is Resampling.ENLARGE, max(resampling.value)
-    geometry = (stride, stride), (1, 1), (1, 1), transposed, (0, 0), 1
-    weight, wanted = weight.transpose(0, 1) if transposed else weight, (of == 0, of == 1, False)
-    return torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, wanted)[of]  # type: ignore[no-any-return]
+    weight = weight.transpose(0, 1) if transposed else weight
+    return gradient(of, grad, x, weight, stride, transposed)
 
 
 class _Convolve(torch.autograd.Function):

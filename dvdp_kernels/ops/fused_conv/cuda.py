@@ -15,7 +15,7 @@ _NO_NORM = Norm((), 1, 0.0, None, None)  # type: ignore[arg-type]
 
 @functools.cache
 def extension() -> Any:
-    return backends.load_extension("_hopper", "it needs nvcc 12.3 or later")
+    return backends.load_extension("_fused_conv_cuda", "it needs nvcc 12.3 or later")
 
 
 class Layer(NamedTuple):

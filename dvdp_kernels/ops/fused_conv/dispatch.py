@@ -25,11 +25,8 @@ def convolve(call: Call, *, overlap: bool = False) -> Tensor:
 
 def serves(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether a kernel would run. The reference is no way to save time."""
-    return (
-        dtype in (torch.bfloat16, torch.float16)
-        and backends.requested in ("auto", "cuda")
-        and why_not(device) is None
-    )
+    is_half = dtype in (torch.bfloat16, torch.float16)
+    return is_half and why_not(device) is None and backends.is_chosen("cuda")
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """A convolution as a list of products for the kernel, and the choice of its tiles.
 
-csrc/hopper_tile.h explains chunks, strips and halos.
+csrc/fused_conv/hopper_tile.h explains chunks, strips and halos.
 """
 
 from itertools import accumulate, product

@@ -1,28 +1,21 @@
 """Group normalisation fused with what surrounds it in a diffusion UNet."""
 
-from typing import Any, Literal, overload
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import runtime
 from .. import convolution
+from ..convolution.reference import convolve
 from . import autograd, dispatch, reference
 from .dispatch import add_up, prepare
-from .operands import Operands, Options, check, ready, result_dtype
+from .operands import Operands, Options, check, ready
 
 __all__ = ["Operands", "Options", "add_up", "group_norm", "prepare"]
 
 
-@overload
 def group_norm(
-    x: Tensor, *args: Any, return_sum: Literal[True], **kwargs: Any
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def group_norm(
-    x: Tensor, *args: Any, return_sum: Literal[False] = False, **kwargs: Any
-) -> Tensor: ...
-def group_norm(  # type: ignore[misc]
     x: Tensor,
     groups: int,
     weight: Tensor | None = None,
@@ -41,7 +34,7 @@ def group_norm(  # type: ignore[misc]
     conv_weight_grad: Tensor | None = None,
     return_sum: bool = False,
     portable: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """Replaces these lines, of which every keyword's part is optional:
 
         total = torch.cat([x + x_bias[:, None, None] + residual, skip], 1)
@@ -85,45 +78,27 @@ def _check_conv_weight(weight: Tensor, operands: Operands) -> None:
 
 
 def _route(
-    operands: Operands,
-    options: Options,
-    conv_weight: Tensor | None,
-    place: Tensor | None,
-    portable: bool,
+    operands: Operands, options: Options, conv: Tensor | None, place: Tensor | None, portable: bool
 ) -> tuple[Tensor, Any]:
     total: Tensor | None
+    x, plain = operands.x, runtime.PLAIN_TYPES
     if portable or runtime.is_transformed():
         y, total, _ = reference.evaluate(operands, options)
-    elif (
-        runtime.is_observed()
-        or operands.x.is_meta
-        or any(type(tensor) not in runtime.PLAIN_TYPES for tensor in operands)
-    ):
+    elif runtime.is_observed() or x.is_meta or any(type(t) not in plain for t in operands):
         y, total, _ = autograd.forward_op(*operands, *options)
-    elif conv_weight is not None and _convolves_in(result_dtype(operands), conv_weight):
-        return _with_convolution(ready(operands), options, conv_weight, place)
-    elif not torch.is_grad_enabled():
-        y, total, _ = dispatch.forward(ready(operands), options)
     else:
-        y, total = autograd.Eager.apply(*ready(operands), None, None, options)
-    return y if conv_weight is None else autograd.convolve(y, conv_weight.to(y.dtype)), total
+        operands, by, fused = ready(operands), None, None
+        if conv is not None and _autocast_keeps(dtype := operands.x.dtype, conv.device.type):
+            layer = convolution.layer_for(conv, dtype) if x.is_cpu else None
+            by = convolution.Derivatives(layer, place)
+            fused, conv = conv if layer else conv.to(dtype), None
+        if torch.is_grad_enabled():
+            y, total = autograd.Eager.apply(*operands, fused, by, options)
+        else:
+            y, total, _ = dispatch.forward(operands, options)
+            y = y if by is None else by.convolve(y, fused)
+    return y if conv is None else convolve(y, conv), total
 
 
-def _with_convolution(
-    operands: Operands, options: Options, weight: Tensor, place: Tensor | None
-) -> tuple[Tensor, Any]:
-    x = operands.x
-    layer = convolution.layer_for(weight, x.dtype) if x.is_cpu else None
-    if layer is None:
-        weight = weight.to(x.dtype)
-    if torch.is_grad_enabled():
-        by = autograd.TorchDerivatives() if layer is None else convolution.Derivatives(layer, place)
-        return autograd.Eager.apply(*operands, weight, by, options)  # type: ignore[no-any-return]
-    y, total, _ = dispatch.forward(operands, options)
-    return (autograd.convolve if layer is None else layer.convolve)(y, weight), total
-
-
-def _convolves_in(dtype: torch.dtype, weight: Tensor) -> bool:
-    """Whether autocast leaves a convolution in this dtype."""
-    kind = weight.device.type
+def _autocast_keeps(dtype: torch.dtype, kind: str) -> bool:
     return not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) == dtype

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime.dtypes import arithmetic_dtype
@@ -29,31 +28,6 @@ _library.define(
 )
 forward_op = torch.ops.dvdp_kernels.group_norm.default
 _backward_op = torch.ops.dvdp_kernels.group_norm_backward.default
-
-
-def convolve(y: Tensor, weight: Tensor) -> Tensor:
-    return F.conv2d(y, weight, padding=_padding(weight))
-
-
-def _padding(weight: Tensor) -> tuple[int, int]:
-    return weight.shape[2] // 2, weight.shape[3] // 2
-
-
-class TorchDerivatives:
-    """`convolution.Derivatives`, for the convolutions that torch runs."""
-
-    convolve = staticmethod(convolve)
-
-    def of_input(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        return self._backward(grad, x, weight, (True, False, False))[0]
-
-    def of_weight(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        return self._backward(grad, x, weight, (False, True, False))[1]
-
-    def _backward(self, grad: Tensor, x: Tensor, weight: Tensor, wanted: Any) -> Sequence[Tensor]:
-        return torch.ops.aten.convolution_backward.default(  # type: ignore[no-any-return]
-            grad, x, weight, None, (1, 1), _padding(weight), (1, 1), False, (0, 0), 1, wanted
-        )
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[Operands, Options]:

@@ -1,4 +1,4 @@
-"""The C++ back end of `group_norm`, on the instruction set of the other ops."""
+"""The C++ back end of `group_norm`."""
 
 import functools
 import math
@@ -8,44 +8,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime import backends, cpu
+from ...runtime import cpu
 from ...runtime.dtypes import FLOAT_DTYPES
 from .operands import Gradients, Operands, Options, ready_image
-
-_extension = backends.load_extension("_group_norm")
 
 
 def _settings(operands: Operands, options: Options, own: int) -> tuple[Any, ...]:
     samples, channels, *space = operands.shape
-    return (
-        FLOAT_DTYPES.index(operands.x.dtype),
-        (samples, math.prod(space), own, channels, options.groups, *operands.table_strides),
-        options.silu,
-        options.drop_below,
-        options.keep_gain,
-        options.eps,
-    )
+    sizes = (samples, math.prod(space), own, channels, options.groups, *operands.table_strides)
+    numbers = (options.silu, options.drop_below, options.keep_gain, options.eps)
+    return FLOAT_DTYPES.index(operands.x.dtype), sizes, *numbers
 
 
 def _launch(settings: tuple[Any, ...], *tensors: Tensor | None) -> None:
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    _extension.launch(*settings, addresses, cpu.kernel, torch.get_num_threads())
+    launch = cpu.extension().group_norm.launch
+    launch(*settings, addresses, cpu.instruction_set(), torch.get_num_threads())
 
 
-def forward(
-    operands: Operands,
-    options: Options,
-    y: Tensor,
-    total: Tensor | None,
-    statistics: Tensor,
-    settings: tuple[Any, ...] | None = None,
-) -> None:
-    settings = settings or _settings(operands, options, operands.x.shape[1])
+def _forward(settings: tuple[Any, ...], operands: Operands, _: Options, *results: Any) -> None:
+    y, total, statistics = results
     _launch(settings, *operands, statistics, total, *[None] * 5, y)
 
 
 def prepare_forward(operands: Operands, options: Options) -> Callable[..., None]:
-    return functools.partial(forward, settings=_settings(operands, options, operands.x.shape[1]))
+    return functools.partial(_forward, _settings(operands, options, operands.x.shape[1]))
+
+
+def forward(operands: Operands, options: Options, *results: Tensor | None) -> None:
+    _forward(_settings(operands, options, operands.x.shape[1]), operands, options, *results)
 
 
 def backward(operands: Operands, options: Options, statistics: Tensor, grads: Gradients) -> Tensor:

@@ -30,13 +30,10 @@ def empty_results(operands: Operands, options: Options) -> tuple[Tensor, Tensor 
 def empty_gradients(y_grad: Tensor, sum_grad: Tensor | None, own: int, remake: bool) -> Gradients:
     """`own` is the number of channels that came from x; the rest came from skip."""
     samples, channels, *space = y_grad.shape
-    return Gradients(
-        y_grad,
-        sum_grad,
-        empty_image(y_grad, (samples, own, *space)),
-        empty_image(y_grad, (samples, channels - own, *space)) if own < channels else None,
-        empty_image(y_grad, y_grad.shape) if remake else None,
-    )
+    x_grad = empty_image(y_grad, (samples, own, *space))
+    skip_grad = empty_image(y_grad, (samples, channels - own, *space)) if own < channels else None
+    y = empty_image(y_grad, y_grad.shape) if remake else None
+    return Gradients(y_grad, sum_grad, x_grad, skip_grad, y)
 
 
 def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor | None, Tensor]:

@@ -31,10 +31,8 @@ class Operands(NamedTuple):
     @property
     def table_strides(self) -> tuple[int, int]:
         """The distances between two samples' scales, and shifts."""
-        return (
-            0 if self.scale is None else self.scale.stride(0),
-            0 if self.shift is None else self.shift.stride(0),
-        )
+        scale, shift = self.scale, self.shift
+        return 0 if scale is None else scale.stride(0), 0 if shift is None else shift.stride(0)
 
     def summed(self, total: Tensor) -> "Operands":
         """The same call, with the sum already made."""
@@ -145,15 +143,6 @@ def ready(operands: Operands) -> Operands:
             tensor = tensor.to(wide)
         return (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).resolve_neg()
 
-    x, residual, skip, x_bias, weight, bias, scale, shift, seed = operands
-    return Operands(
-        ready_image(x, dtype),
-        None if residual is None else ready_image(residual, dtype),
-        None if skip is None else ready_image(skip, dtype),
-        table(x_bias),
-        table(weight),
-        table(bias),
-        table(scale),
-        table(shift),
-        None if seed is None else seed.resolve_neg(),
-    )
+    images = [t if t is None else ready_image(t, dtype) for t in operands[:3]]
+    seed = None if operands.dropout_seed is None else operands.dropout_seed.resolve_neg()
+    return Operands._make([*images, *map(table, operands[3:-1]), seed])

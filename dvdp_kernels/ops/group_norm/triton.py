@@ -1,6 +1,5 @@
 """The Triton back end of `group_norm`: how the work is cut up, and the launches."""
 
-import contextlib
 import functools
 import math
 from typing import Any, NamedTuple
@@ -90,10 +89,6 @@ def _fits(channels: int, options: Options) -> bool:
     return channels <= min(_WIDEST_GROUP * options.groups, _MOST_CHANNELS)
 
 
-def _on_device(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
-
-
 def forward(
     operands: Operands, options: Options, y: Tensor, total: Tensor | None, statistics: Tensor
 ) -> None:
@@ -101,7 +96,7 @@ def forward(
         return reference.forward(operands, options, y, total, statistics)
     programs, spans, partials, common = _arguments(operands, options, operands.x.shape[1])
     launch = functools.partial(forward_kernel[(programs,)], eps=float(options.eps), **common)
-    with _on_device(y):
+    with torch.cuda.device_of(y):
         if spans == 1:
             launch(*operands, y, total, statistics, None, MEASURE=True, APPLY=True)
             return None
@@ -118,7 +113,7 @@ def add_up(operands: Operands, total: Tensor) -> None:
     samples, channels, *space = total.shape
     rows, lanes = samples * math.prod(space), min(128, next_power_of_2(channels))
     step = 2048 // lanes
-    with _on_device(total):
+    with torch.cuda.device_of(total):
         add_up_kernel[(cdiv(rows, step) * cdiv(channels, lanes),)](
             operands.x, operands.residual, operands.x_bias, total, rows, channels, step, lanes
         )
@@ -134,7 +129,7 @@ def backward(operands: Operands, options: Options, statistics: Tensor, grads: Gr
         backward_kernel[(programs,)], operands.x, *operands[2:], statistics, **common
     )
     room = (sums, partials, sums.stride(0))
-    with _on_device(sums):
+    with torch.cuda.device_of(sums):
         if spans > 1:
             launch(grads.y_grad, None, None, None, None, *room, MEASURE=True, APPLY=False)
         launch(*grads, *room, MEASURE=spans == 1, APPLY=True)
