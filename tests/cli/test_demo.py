@@ -10,7 +10,7 @@ def test_the_demo_draws_both_pictures_and_runs_again(tmp_path, capsys):
     pytest.importorskip("mlxtend")
     demo = ["demo", "--out", str(tmp_path), "--device", "cpu"]
     assert main([*demo, "--steps", "2"]) == 0
-    assert f"running on the {dk.backend_for('cpu')} back end" in capsys.readouterr().out
+    assert f"running on the {dk.backend_for('cpu')} backend" in capsys.readouterr().out
     assert Image.open(tmp_path / "digits.png").size == (1014, 606)
     assert Image.open(tmp_path / "growth.png").size == (1014, 96)
     (tmp_path / "run/notes.txt").write_text("mine")

@@ -65,7 +65,7 @@ def demo(out: Path, minutes: float, steps: int, device: str | None) -> None:
     check_writable(out)
     backend = dk.backend_for(choose_device(device))
     kind = _KINDS.get(backend, "native kernels")
-    print(f"running on the {backend} back end ({kind})", flush=True)
+    print(f"running on the {backend} backend ({kind})", flush=True)
     images, labels = _digits()
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()

@@ -56,7 +56,7 @@ def _machine_lines(machine: dict[str, Any]) -> Iterator[str]:
     yield "Python {python} on {system}, {threads} CPU threads with {cpu_vectors}".format(**machine)
     yield ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
     yield from [f"cuda:{i} is {gpu}" for i, gpu in enumerate(machine["gpus"])] or ["no GPU"]
-    yield "{device} tensors use the back end {backend}".format(**machine)
+    yield "{device} tensors use the backend {backend}".format(**machine)
 
 
 def _outcome(check: Check) -> dict[str, Any]:

@@ -82,12 +82,14 @@ class TrainConfig:
     accumulation: int = _setting(int, 1, "work through each batch in this many pieces", least=1)
     seed: int = _fixed(int, 0, "seed of the weights, the order of images and the noise", least=0)
     lr: float = _setting(float, 1e-4, "learning rate", least=0)
-    warmup_steps: int = _setting(int, 1000, "steps over which the rate rises to lr", least=0)
+    warmup_steps: int = _setting(
+        int, 1000, "steps over which the learning rate rises to lr", least=0
+    )
     lr_decay: str | None = _setting(
-        str, None, "lower the rate after the warm-up", choices=("linear", "cosine")
+        str, None, "lower the learning rate after the warm-up", choices=("linear", "cosine")
     )
     decay_steps: int | None = _setting(int, None, "the step at which the decay ends", least=1)
-    final_lr: float = _setting(float, 0.0, "the rate that the decay ends at", least=0)
+    final_lr: float = _setting(float, 0.0, "the learning rate that the decay ends at", least=0)
     betas: tuple[float, ...] = _setting(float, (0.9, 0.999), "AdamW's betas", many=True)
     weight_decay: float = _setting(float, 0.0, "AdamW's weight decay")
     clip_norm: float = _setting(float, 1.0, "largest gradient norm; 0 turns clipping off")

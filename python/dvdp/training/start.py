@@ -214,7 +214,7 @@ def _announce(loop: TrainingLoop, model: nn.Module) -> None:
     say(
         f"model: {sum(p.numel() for p in model.parameters()) / 1e6:.2f}M parameters, "
         f"turning points {list(loop.process.turning_points)}, {loop.precision} on "
-        f"{ranks.count} × {ranks.device.type}, back end {dk.backend_for(ranks.device)}"
+        f"{ranks.count} × {ranks.device.type}, backend {dk.backend_for(ranks.device)}"
     )
     if loop.config.eval_data and not loop.config.eval_every:
         say("no evaluation: --eval-data needs --eval-every")

@@ -28,7 +28,9 @@ class Twin:
         self.encoder, self.middle, self.decoder, self.up = (
             [*layers] for layers in (unet.encoder, unet.middle, unet.decoder, unet.up)
         )
-        self.time1, self.time2 = (partial(weights.linear, l) for l in (unet.time1, unet.time2))  # noqa: E741
+        self.time1, self.time2, self.modulation = (
+            partial(weights.linear, layer) for layer in (unet.time1, unet.time2, unet.modulation)
+        )
         self.label = None if unet.label is None else partial(weights.look_up, unet.label)
         self._seeds: dict[Any, Tensor] = {}
 
@@ -42,16 +44,13 @@ class Twin:
     def denoise(self, u: Tensor, modulation: Tensor) -> Tensor:
         return type(self.unet).denoise(self, u, modulation)  # type: ignore[no-any-return]
 
-    def modulation(self, embedding: Tensor) -> Tensor:
-        return self.weights.linear(self.unet.modulation, embedding)
-
-    @property
+    @property  # Stored, these would make a cycle that keeps the weights until a collection.
     def down(self) -> list[Any]:
         return [partial(self._reduce, layer) for layer in self.unet.down]
 
     def enter(self, u: Tensor) -> Pending:
         blocks, self._seeds = (*self.encoder, *self.middle, *self.decoder), {}
-        if self.config.dropout and any(block.dropout.training for block in blocks):
+        if any(block.dropout.p and block.dropout.training for block in blocks):
             seeds = torch.randint(2**63 - 1, (len(blocks),), device=u.device).unbind()
             self._seeds = {b: s for b, s in zip(blocks, seeds, strict=True) if b.dropout.training}
         return Pending(self.weights.enter(self.unet.stem, u))
@@ -75,7 +74,7 @@ class Twin:
             block.norm1, Stream(*h), block.conv1, keep=True, skip=skip, silu=True
         )
         options = {"scale": scale, "shift": shift, "silu": True, "dropout_seed": seed}
-        options["dropout"] = 0.0 if seed is None else self.config.dropout
+        options["dropout"] = 0.0 if seed is None else block.dropout.p
         out = weights.join(block.norm2, first, block.conv2, entered, block.shortcut, **options)
         del first
         if (layer := block.attention) is not None:
