@@ -35,8 +35,8 @@ sanitize: $(VENV)/dev.installed
 	$(BIN)/cmake --build $(SANITIZED)/cmake --parallel 2
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(SANITIZED) $(BIN)/pytest -q --capture=sys \
-	    -m "not large" -k "not triton and not compile and not export" \
-	    $(addprefix tests/ops/,band group_norm convolution attention adamw)
+	    -m "not large" -k "not triton" $(patsubst %,tests/ops/band/test_%.py,ops noise checks autograd) \
+	    tests/ops/group_norm/test_group_norm.py tests/ops/convolution tests/ops/attention tests/ops/adamw
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

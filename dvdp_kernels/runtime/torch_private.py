@@ -23,6 +23,7 @@ def _find(path: str, fallback: Any = None) -> Any:
 
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 1)
 _in_torch_func = _find("_C._are_functorch_transforms_active", lambda: True)
+_is_tracing = _find("_C._is_tracing", is_tracing)  # The public one costs a small op time.
 _current_gpu = _find("_C._cuda_getDevice", torch.cuda.current_device)
 # `is_grads_batched` hands over tensors that only the dispatcher understands.
 is_batched_gradient = _find("_C._functorch.is_legacy_batchedtensor", lambda grad: True)
@@ -34,7 +35,7 @@ current_stream = _find(
 
 def is_observed() -> bool:
     """Whether a compiler, a tracer or a dispatch mode expects to see each op."""
-    return is_compiling() or _dispatch_modes() > 0 or is_tracing()
+    return is_compiling() or _dispatch_modes() > 0 or _is_tracing()
 
 
 def is_exporting() -> bool:

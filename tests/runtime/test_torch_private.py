@@ -15,7 +15,7 @@ from torch._C._dynamo import guards
 
 PRIVATE = {
     torch._C: "_len_torch_dispatch_stack _are_functorch_transforms_active "
-    "_AutoDispatchBelowAutograd",
+    "_AutoDispatchBelowAutograd _is_tracing",
     torch._C._functorch: "is_legacy_batchedtensor",
     guards: "_empty_strided_cpu",
     torch: "_foreach_copy_ _foreach_add_ _assert_async _convolution",

@@ -65,8 +65,7 @@ def prepare(
 
 
 def backward(operands: Operands, options: Options, statistics: Tensor, grads: Gradients) -> Tensor:
-    sums: Tensor = _backend(grads.x_grad).backward(operands, options, statistics, grads)
-    return sums
+    return _backend(grads.x_grad).backward(operands, options, statistics, grads)  # type: ignore[no-any-return]
 
 
 def add_up(x: Tensor, x_bias: Tensor | None, residual: Tensor | None) -> Tensor | None:
@@ -85,4 +84,4 @@ def add_up(x: Tensor, x_bias: Tensor | None, residual: Tensor | None) -> Tensor 
 def _backend(x: Tensor) -> Any:
     if x.dtype is torch.float64 or x.numel() == 0:
         return reference
-    return backends.module_for(__package__, x.device.type)
+    return backends.module_for(__package__, "cpu" if x.is_cpu else x.device.type)

@@ -74,7 +74,7 @@ def check(operands: Operands, options: Options) -> None:
             raise TypeError(f"group_norm: {name} must be a dense tensor")
         if tensor.dtype not in ((torch.int64,) if name == "dropout_seed" else FLOAT_DTYPES):
             raise TypeError(f"group_norm: {name} cannot be of type {tensor.dtype}")
-        if tensor.device != x.device:
+        if tensor is not x and tensor.device != x.device:
             raise ValueError(f"group_norm: {name} is on {tensor.device}, but x is on {x.device}")
     if x.dim() < 2:
         raise ValueError(f"group_norm: x must have shape (N, C, ...), not {tuple(x.shape)}")
@@ -143,6 +143,11 @@ def ready(operands: Operands) -> Operands:
             tensor = tensor.to(wide)
         return (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).resolve_neg()
 
-    images = [t if t is None else ready_image(t, dtype) for t in operands[:3]]
-    seed = None if operands.dropout_seed is None else operands.dropout_seed.resolve_neg()
-    return Operands._make([*images, *map(table, operands[3:-1]), seed])
+    x, residual, skip, x_bias, weight, bias, scale, shift, seed = operands
+    return Operands(
+        ready_image(x, dtype),
+        None if residual is None else ready_image(residual, dtype),
+        None if skip is None else ready_image(skip, dtype),
+        *(table(x_bias), table(weight), table(bias), table(scale), table(shift)),
+        None if seed is None else seed.resolve_neg(),
+    )
