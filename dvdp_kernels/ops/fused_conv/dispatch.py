@@ -1,6 +1,7 @@
 """Runs the kernel where there is one, and else the reference."""
 
 import functools
+import os
 
 import torch
 from torch import Tensor
@@ -29,8 +30,14 @@ def serves(device: torch.device, dtype: torch.dtype) -> bool:
     return is_half and why_not(device) is None and backends.is_chosen("cuda")
 
 
-@functools.cache
 def why_not(device: torch.device) -> str | None:
+    if os.environ.get("DVDP_FUSED_CONV") != "1":
+        return "it is experimental, and DVDP_FUSED_CONV=1 turns it on"
+    return _why_not_on(device)
+
+
+@functools.cache
+def _why_not_on(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
         return "it needs an sm_90 GPU"
     try:
