@@ -1,6 +1,6 @@
 """Times the fused convolution on the presets' layers in each likely tiling, on an sm_90 GPU.
 
-    python bench/fused_conv_tiles.py --out bench/results/fused_conv-NAME.json
+    DVDP_FUSED_CONV=1 python bench/fused_conv_tiles.py --out tiles.json
 
 It prints the costs for dvdp_kernels/ops/fused_conv/plan.py that fit the times best, and how much
 slower than the best tilings the present costs' choices are. With --fit it only reads the file.
@@ -25,7 +25,7 @@ import dvdp
 from common.machine import GPU_SIZES, describe_machine
 from dvdp.unet.fast.frozen import freeze
 from dvdp.unet.fast.twin import Twin
-from dvdp_kernels.ops.fused_conv import Call, Resampling, plan
+from dvdp_kernels.ops.fused_conv import Call, Resampling, dispatch, plan
 from dvdp_kernels.ops.fused_conv import cuda as hopper
 
 Row = dict[str, Any]
@@ -135,6 +135,8 @@ def main() -> None:
     parser.add_argument("--fit", action="store_true", help="use the times that --out has")
     options = parser.parse_args()
     if not options.fit:
+        if reason := dispatch.why_not(torch.device("cuda", 0)):
+            parser.error(f"the kernel cannot run: {reason}")
         processors = torch.cuda.get_device_properties(0).multi_processor_count
         with torch.cuda.stream(torch.cuda.Stream()):
             rows = sweep(processors)

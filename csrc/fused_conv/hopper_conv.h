@@ -56,7 +56,6 @@ struct Conv {
   int samples, height, width, out_channels, in_step, out_step;
   int strips_across, strips_per_sample, channel_tiles, tiles, splits;
   int chunk_count;
-  int lead;  // cycles by which one warp group starts ahead of the other
   Chunk chunks[kMostChunks + 1];
   Tap taps[kMostTaps];
 };

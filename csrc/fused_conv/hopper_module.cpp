@@ -80,10 +80,7 @@ class Plan {
       }
     }
     c.chunks[c.chunk_count].first_tap = count;
-    c.lead = 2500;
   }
-
-  void set_lead(int lead) { conv_.lead = lead; }
 
   void launch(const std::array<uintptr_t, 18>& addresses, int64_t scale_stride,
               int64_t shift_stride, int group_size, float eps, bool silu, uint32_t drop_below,
@@ -127,7 +124,6 @@ PYBIND11_MODULE(_fused_conv_cuda, module) {
   py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init<Numbers<6>, Numbers<4>, int, Numbers<4>,
                     const std::vector<std::pair<Numbers<7>, std::vector<Numbers<5>>>>&>())
-      .def("set_lead", &Plan::set_lead)
       .def("launch", &Plan::launch);
   module.def("probe", [] { tensor_map_encoder(); });
 }

@@ -180,7 +180,7 @@ DVDP_DEVICE void multiply_tiles(const Conv& conv, Layout& shared) {
   // With one group behind, each has the tensor cores while the other stores.
   if (group == 1 && share.first_tile + share.tile_step < conv.tiles) {
     barrier_wait(halo_ready, 0);
-    idle(conv.lead);
+    idle(kLeadCycles);
   }
 
   Ring<Layout::kStages> matrix;

@@ -13,6 +13,7 @@ namespace dvdp::hopper {
 constexpr int kGroup = 128;  // threads that multiply, or load, together
 constexpr int kThreads = 3 * kGroup;
 constexpr int kBarrierBytes = 8;
+constexpr int kLeadCycles = 2500;  // of one multiplying group over the other: about one store
 constexpr int kHalos = 3;
 constexpr int kMatrixBytes = 64 * kRowBytes;
 

@@ -16,7 +16,7 @@ MOST_CHANNELS = 20 * CHUNK
 # The rows and strips of the tiles that are compiled. Only the first is too large to be split.
 TILES = ((16, 2), (8, 2), (4, 4), (2, 8), (4, 2), (4, 1))
 _MOST_SPLITS = 8
-# Microseconds for each unit of `loads`, as bench/fused_conv_tiles.py fits them.
+# Microseconds for each unit of `loads`, guessed so far. bench/fused_conv_tiles.py fits them.
 COSTS = {
     "products": 0.017,
     "taps": 0.05,
