@@ -37,12 +37,15 @@ def doctor(as_json: bool = False, device: str | None = None) -> bool:
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
-    installed = {package.name: package.version for package in metadata.distributions()}
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return {
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
-        "packages": {name: installed[name] for name in _PACKAGES if name in installed},
+        "packages": {
+            name: metadata.version(name)
+            for name in _PACKAGES
+            if any(metadata.distributions(name=name))
+        },
         "cuda": torch.version.cuda,
         "cpu_vectors": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),

@@ -33,7 +33,7 @@ def measure(images: Tensor, *, may_wait: bool = False) -> Extremes | None:
         return PIXELS
     compiling = torch.compiler.is_compiling()
     if compiling:
-        hidden = torch.compiler.is_exporting()
+        hidden = runtime.is_exporting()
     else:
         capturing = images.is_cuda and torch.cuda.is_current_stream_capturing()
         hidden = capturing or runtime.is_observed() or images.is_meta
