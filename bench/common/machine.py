@@ -23,7 +23,9 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def describe_machine() -> dict[str, Any]:
-    installed = {package.name: package.version for package in importlib.metadata.distributions()}
+    # Of two installations, the first on the path is the one that is imported.
+    packages = reversed([*importlib.metadata.distributions()])
+    installed = {package.name: package.version for package in packages}
     cpu_info = Path("/proc/cpuinfo")
     lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
