@@ -9,7 +9,7 @@ namespace dvdp {
 // Pointers are null for what is absent. x, residual, x_bias and x_grad have `own` channels.
 struct NormCall {
   DType dtype;
-  int64_t samples, rows, own, channels, groups, scale_stride, shift_stride;
+  int64_t samples, rows, own, channels, groups, x_bias_stride, scale_stride, shift_stride;
   bool silu;
   uint32_t drop_below;
   float keep_gain;

@@ -59,7 +59,9 @@ class Sample {
     return call_.sums[(which * call_.samples + index_) * call_.channels + c];
   }
   // A total holds x_bias already.
-  float added(int64_t c) const { return call_.total ? 0.f : entry(call_.x_bias, c, 0.f); }
+  float added(int64_t c) const {
+    return call_.total ? 0.f : entry(call_.x_bias, index_ * call_.x_bias_stride + c, 0.f);
+  }
   float factor(int64_t c) const {
     return 1.f + entry(call_.scale, index_ * call_.scale_stride + c, 0.f);
   }
@@ -142,11 +144,11 @@ class Sample {
 };
 
 // Forward, or backward if the call has y_grad. The result does not depend on `threads`.
-void launch(int dtype, const std::array<int64_t, 7>& sizes, bool silu, uint32_t drop_below,
+void launch(int dtype, const std::array<int64_t, 8>& sizes, bool silu, uint32_t drop_below,
             float keep_gain, double eps, const std::array<uintptr_t, 17>& addresses, int set,
             int threads) {
-  NormCall call{DType(dtype), sizes[0], sizes[1], sizes[2],   sizes[3],  sizes[4],
-                sizes[5],     sizes[6], silu,     drop_below, keep_gain, eps};
+  NormCall call{DType(dtype), sizes[0], sizes[1], sizes[2],   sizes[3],  sizes[4], sizes[5],
+                sizes[6],     sizes[7], silu,     drop_below, keep_gain, eps};
   point_at(addresses.data(), call.x, call.residual, call.skip, call.x_bias, call.weight, call.bias,
            call.scale, call.shift, call.dropout_seed, call.statistics, call.total, call.sums,
            call.y_grad, call.sum_grad, call.x_grad, call.skip_grad, call.y);

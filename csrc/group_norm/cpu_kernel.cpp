@@ -114,12 +114,13 @@ class Column {
 template <class Element>
 void add_up(const NormCall& call, Band band) {
   const int64_t own = call.own, extra = call.channels - own;
+  const int64_t bias_at = band.top / call.rows * call.x_bias_stride;
   each_vector(
       0, own, DVDP_VECTOR {
         using Part = Column<Element, decltype(count)>;
         const Part x(call.x, own, band, c, count), residual(call.residual, own, band, c, count);
         const Part total(call.total, call.channels, band, c, count);
-        const Floats bias = call.x_bias ? load(call.x_bias + c, count) : -Floats{};
+        const Floats bias = call.x_bias ? load(call.x_bias + bias_at + c, count) : -Floats{};
         for (int64_t i = 0; i < band.rows; ++i) {
           const Floats sum = x.read(i) + bias;
           total.write(i, residual ? sum + residual.read(i) : sum);

@@ -37,7 +37,7 @@ def group_norm(
 ) -> Any:
     """Replaces these lines, of which every keyword's part is optional:
 
-        total = torch.cat([x + x_bias[:, None, None] + residual, skip], 1)
+        total = torch.cat([x + x_bias[..., None, None] + residual, skip], 1)
         y = F.group_norm(total, groups, weight, bias, eps)
         y = y * (1 + scale[:, :, None, None]) + shift[:, :, None, None]
         y = F.conv2d(F.dropout(F.silu(y), dropout), conv_weight, padding="same")

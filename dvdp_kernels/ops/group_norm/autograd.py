@@ -69,14 +69,15 @@ def _save(
     ctx: Any, operands: Operands, options: Options, total: Tensor | None, *more: Tensor | None
 ) -> None:
     ctx.options, ctx.own = options, operands.x.shape[1]
+    ctx.per_sample = operands.has_bias_per_sample
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*(operands if total is None else operands.summed(total)), *more)
 
 
-def table_gradients(sums: Tensor, own: int) -> tuple[Tensor, ...]:
+def table_gradients(sums: Tensor, own: int, per_sample: bool = False) -> tuple[Tensor, ...]:
     """Those of x_bias, weight, bias, scale and shift, from what a backward kernel returns."""
     x_bias, weight, bias = sums[:3, 0] if sums.shape[1] == 1 else sums[:3].sum(1)
-    return x_bias.narrow(0, 0, own), weight, bias, sums[3], sums[4]
+    return (sums[0] if per_sample else x_bias).narrow(-1, 0, own), weight, bias, sums[3], sums[4]
 
 
 def _operand_grads(
@@ -84,7 +85,7 @@ def _operand_grads(
 ) -> list[Tensor | None]:
     if ctx.own == sums.shape[2]:
         skip_grad = x_grad.narrow(1, 0, 0)
-    grads = (x_grad, x_grad, skip_grad, *table_gradients(sums, ctx.own), None)
+    grads = (x_grad, x_grad, skip_grad, *table_gradients(sums, ctx.own, ctx.per_sample), None)
     return [g if needed else None for g, needed in zip(grads, ctx.needs_input_grad, strict=False)]
 
 

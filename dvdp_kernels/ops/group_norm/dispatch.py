@@ -71,9 +71,9 @@ def backward(operands: Operands, options: Options, statistics: Tensor, grads: Gr
 def add_up(x: Tensor, x_bias: Tensor | None, residual: Tensor | None) -> Tensor | None:
     """The sum alone, in one pass and with no gradient; None if the back end has no such kernel."""
     backend = _backend(x)
-    if not hasattr(backend, "add_up"):
-        return None
     operands = Operands(x, residual, None, x_bias, None, None, None, None, None)
+    if not hasattr(backend, "add_up") or operands.has_bias_per_sample:
+        return None
     check(operands, Options(1, 0.0, False, 0.0, True))
     operands = ready(operands)
     total = empty_image(operands.x, x.shape)

@@ -29,10 +29,14 @@ class Operands(NamedTuple):
         return samples, channels + (0 if self.skip is None else self.skip.shape[1]), *space
 
     @property
-    def table_strides(self) -> tuple[int, int]:
-        """The distances between two samples' scales, and shifts."""
-        scale, shift = self.scale, self.shift
-        return 0 if scale is None else scale.stride(0), 0 if shift is None else shift.stride(0)
+    def table_strides(self) -> list[int]:
+        """The distances between two samples' x_bias, scale and shift."""
+        tables = (self.x_bias, self.scale, self.shift)
+        return [0 if table is None or table.dim() == 1 else table.stride(0) for table in tables]
+
+    @property
+    def has_bias_per_sample(self) -> bool:
+        return self.x_bias is not None and self.x_bias.dim() == 2
 
     def summed(self, total: Tensor) -> "Operands":
         """The same call, with the sum already made."""
@@ -82,7 +86,8 @@ def check(operands: Operands, options: Options) -> None:
         raise ValueError(f"group_norm: skip has {skip.dim()} dimensions, but x has {x.dim()}")
     samples, channels, *space = operands.shape
     own, table = x.shape[1], (samples, channels)
-    shapes = (x.shape, x.shape, (samples, channels - own, *space), (own,), (channels,), (channels,))
+    added = (samples, own) if operands.has_bias_per_sample else (own,)
+    shapes = (x.shape, x.shape, (samples, channels - own, *space), added, (channels,), (channels,))
     for name, tensor, shape in zip(
         Operands._fields, operands, (*shapes, table, table, ()), strict=True
     ):

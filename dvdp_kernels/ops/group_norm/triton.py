@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 
 from . import reference
 from .operands import Gradients, Operands, Options
-from .triton_kernels import add_up_kernel, backward_kernel, forward_kernel
+from .triton_kernels import STRIDES, add_up_kernel, backward_kernel, forward_kernel
 
 # A program holds a row of a whole group in registers, and offsets inside a block are 32-bit.
 _WIDEST_GROUP, _MOST_CHANNELS = 4096, 2**18
@@ -71,8 +71,7 @@ def _arguments(
         "span": plan.span,
         "spans": spans,
         "group_size": group_size,
-        "scale_stride": operands.table_strides[0],
-        "shift_stride": operands.table_strides[1],
+        **dict(zip(STRIDES, operands.table_strides, strict=True)),
         "drop_below": options.drop_below,
         "keep_gain": options.keep_gain,
         "SILU": bool(options.silu),

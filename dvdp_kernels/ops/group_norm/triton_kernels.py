@@ -10,7 +10,8 @@ launch leaves partial sums for a second. No atomics are used, so results are rep
 import triton
 import triton.language as tl
 
-_FREE = ["rows", "span", "spans", "group_size", "drop_below", "scale_stride", "shift_stride"]
+STRIDES = ["x_bias_stride", "scale_stride", "shift_stride"]
+_FREE = ["rows", "span", "spans", "group_size", "drop_below", *STRIDES]
 
 
 def _interpreted_range(value, end, step, num_stages=None):
@@ -148,8 +149,8 @@ def _sigmoid(z):
 @triton.jit(do_not_specialize=_FREE)
 def forward_kernel(
     x, residual, skip, x_bias, weight, bias, scale, shift, seed, y, total, statistics, partials,
-    own, channels, tile, rows, span, spans, group_size, scale_stride, shift_stride, drop_below,
-    keep_gain, eps,
+    own, channels, tile, rows, span, spans, group_size, x_bias_stride, scale_stride, shift_stride,
+    drop_below, keep_gain, eps,
     SILU: tl.constexpr, MEASURE: tl.constexpr, APPLY: tl.constexpr,
     ROWS: tl.constexpr, CHANNELS: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
@@ -157,7 +158,7 @@ def forward_kernel(
     channel, step = start + lane, tl.arange(0, ROWS)
     begin = sample * rows + part * span
     length = tl.minimum(span, rows - part * span)
-    added = _table(x_bias, channel, live & (channel < own), 0.0)
+    added = _table(x_bias, sample * x_bias_stride + channel, live & (channel < own), 0.0)
     group, used, member = _groups(start, lane, tile, group_size, GROUPS)
     groups = channels // group_size
 
@@ -261,8 +262,8 @@ def _retrace(
 def backward_kernel(
     x, skip, x_bias, weight, bias, scale, shift, seed, statistics,
     y_grad, sum_grad, x_grad, skip_grad, y, sums, partials, plane,
-    own, channels, tile, rows, span, spans, group_size, scale_stride, shift_stride, drop_below,
-    keep_gain,
+    own, channels, tile, rows, span, spans, group_size, x_bias_stride, scale_stride, shift_stride,
+    drop_below, keep_gain,
     SILU: tl.constexpr, MEASURE: tl.constexpr, APPLY: tl.constexpr,
     ROWS: tl.constexpr, CHANNELS: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
@@ -271,7 +272,8 @@ def backward_kernel(
     begin = sample * rows + part * span
     length = tl.minimum(span, rows - part * span)
     place = statistics + sample * 2 * channels + channel
-    centre = tl.load(place, live, other=0.0) - _table(x_bias, channel, live, 0.0)
+    added = _table(x_bias, sample * x_bias_stride + channel, live, 0.0)
+    centre = tl.load(place, live, other=0.0) - added
     width = channels if skip is None else own  # of x
     inverse_std = tl.load(place + channels, live, other=0.0)
     factor = 1.0 + _table(scale, sample * scale_stride + channel, live, 0.0)

@@ -116,6 +116,15 @@ def test_many_rows_are_shared_out(device, parts):
     check(tensors, 4, return_sum="skip" in parts, dropout=0.1 * ("scale" in parts))
 
 
+@pytest.mark.parametrize("parts", [("weight",), ("residual", "skip")])
+@pytest.mark.parametrize("samples", [1, 3])
+def test_a_bias_for_each_sample(device, parts, samples):
+    tensors = operands((samples, 24, 19, 17), device, parts, extra=8)
+    embedding = torch.randn(samples, 50, generator=torch.Generator().manual_seed(2)).to(device)
+    tensors["x_bias"] = embedding[:, : tensors["x"].shape[1]].requires_grad_()
+    check(tensors, 4, return_sum="skip" in parts)
+
+
 @pytest.mark.parametrize(
     "shape", [(3, 8), (2, 6, 7), (1, 4, 2, 3, 5), (2, 1, 3, 3), (2, 600, 2, 1)]
 )
