@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dvdp.common.config import DEFAULT_FEATURES, MOST_AT_ONCE, MOST_IMAGES, TrainConfig
+from dvdp.common.config import DEFAULT_FEATURES, MOST_AT_ONCE, MOST_IMAGES, TrainConfig, as_option
 from dvdp.common.files import check_writable
 from dvdp.common.presets import PRESETS
 
@@ -18,14 +18,19 @@ _HEADINGS = {
     "size": "data",
     "turning_points": "process",
     "pretrained": "network",
-    "steps": "optimisation",
+    "steps": "optimization",
     "device": "hardware",
     "log_every": "logs, previews and checkpoints",
-    "eval_every": "evaluation",
+    "val_data": "validation and evaluation",
 }
 _DEVICE_HELP = "cpu, cuda or cuda:N (default: a GPU if there is one)"
+_DATA_HELP = (
+    "a folder, an image or TIFF stack, a .zip, .tar, .parquet, .npy or .npz file, "
+    "or a quoted pattern of shards"
+)
 _PLAN_SETTINGS = (
     *("preset", "size", "channels", "layout", "value_range", "vae"),
+    *("split", "image_column", "crop", "resize", "latents"),
     *("turning_points", "attenuation", "lambda_min", "noise_adaptation"),
     *("pretrained", "width", "multipliers", "blocks", "attention_levels", "head_channels"),
     *("device", "precision", "batch_size", "sampler", "sample_steps"),
@@ -58,15 +63,32 @@ _IMAGE_COUNT, _CALL_COUNT = _up_to(MOST_IMAGES), _up_to(1000)
 def _train_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s DATA --out RUN [options]"
     add = parser.add_argument
-    add("data", metavar="DATA", help="a folder of images, or a .zip, .npy or .npz file")
+    add("data", metavar="DATA", help=_DATA_HELP)
     add("--out", metavar="RUN", required=True, help="the folder of the run")
     add("--config", metavar="FILE", help="a TOML file of settings; options override it")
     add("--resume", action="store_true", help="continue the run, or start it if there is none")
     add("--new-data", action="store_true", help="let a resumed run go on with other images")
-    _setting_options(parser)
+    _setting_options(parser, with_presets=True)
 
 
-def _setting_options(parser: argparse.ArgumentParser, only: Sequence[str] = ()) -> None:
+def _preset_values(name: str, presets: Sequence[TrainConfig]) -> str:
+    """Such as " [tiny: 32; others: 128]", or " [default: 100]" if all presets agree."""
+    groups: dict[str, list[str]] = {}
+    for config in presets:
+        groups.setdefault(as_option(getattr(config, name)), []).append(config.preset)
+    if len(groups) == 1 or name == "preset":
+        return "" if getattr(presets[0], name) is None else f" [default: {next(iter(groups))}]"
+    usual = max(groups, key=lambda value: len(groups[value]))
+    if 2 * len(groups[usual]) > len(presets):
+        del groups[usual]
+        groups[usual] = ["others"]
+    return " [" + "; ".join(f"{', '.join(names)}: {v}" for v, names in groups.items()) + "]"
+
+
+def _setting_options(
+    parser: argparse.ArgumentParser, only: Sequence[str] = (), with_presets: bool = False
+) -> None:
+    presets = [TrainConfig.from_preset(name) for name in PRESETS]
     add = parser.add_argument
     for setting in fields(TrainConfig):
         name, rules = setting.name, setting.metadata
@@ -75,7 +97,8 @@ def _setting_options(parser: argparse.ArgumentParser, only: Sequence[str] = ()) 
         if only and name not in only:
             continue
         limit = f"; at most {rules['most']:,}" if "most" in rules else ""
-        options = {"help": rules["help"] + limit}
+        values = _preset_values(name, presets) if with_presets else ""
+        options = {"help": rules["help"] + limit + values}
         if rules["kind"] is bool:
             options["action"] = argparse.BooleanOptionalAction
         else:
@@ -93,7 +116,7 @@ def _train(options: dict[str, Any]) -> None:
 
 
 def _joined(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: " ".join(v) if isinstance(v, list) else v for name, v in options.items()}
+    return {name: ",".join(v) if isinstance(v, list) else v for name, v in options.items()}
 
 
 def _sample_options(parser: argparse.ArgumentParser) -> None:
@@ -211,13 +234,13 @@ def _eval(options: dict[str, Any]) -> None:
 def _plan_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s DATA [options]"
     add = parser.add_argument
-    add("data", metavar="DATA", help="a folder of images, or a .zip, .npy or .npz file")
+    add("data", metavar="DATA", help=_DATA_HELP)
     add("--config", metavar="FILE", help="a TOML file of training settings; options override it")
     add("--json", action="store_true", help="print one JSON object")
     add("--plot", metavar="FILE", type=Path, help="draw the plan too, as .png, .svg or .pdf")
     add("--overwrite", action="store_true", help="replace that file")
     add("--no-measure", dest="measure", action="store_false", help="do not time the network")
-    _setting_options(parser, _PLAN_SETTINGS)
+    _setting_options(parser, _PLAN_SETTINGS, with_presets=True)
 
 
 def _plan(options: dict[str, Any]) -> None:

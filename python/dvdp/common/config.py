@@ -17,12 +17,14 @@ Part = TypeVar("Part")
 DEFAULT_FEATURES = "facebook/dinov2-small"
 MOST_AT_ONCE = 2**16  # images in a batch
 MOST_IMAGES = 10**7  # that one command samples or scores
+_VAL_EVERY = 1000
 # A number without a limit of its own must fit an int64 or a float32.
 _MOST = {int: 2**63 - 1, float: 1e38}
 
 
 def _setting(kind: type, default: Any, text: str, **rules: Any) -> Any:
-    """Rules: `least`, `most`, `choices`, `many` (a list), `fixed` (a resume cannot change it)."""
+    """Rules: `least`, `most`, `choices`, `many` (a list), `fixed` (a resume cannot change it),
+    and `path` (it may name the user's files)."""
     return field(default=default, metadata={"kind": kind, "help": text, **rules})
 
 
@@ -53,8 +55,38 @@ class TrainConfig:
         float, None, "the values that mean black and white (default: detected)", many=True
     )
     conditional: bool | None = _fixed(bool, None, "condition on classes (unset: if there are any)")
+    split: str | None = _setting(
+        str, None, "the split to train on: a subfolder, the shards named so, or a key of a dataset"
+    )
+    image_column: str | None = _fixed(str, None, "the column of images (unset: the usual names)")
+    label_column: str | None = _fixed(str, None, "the column of classes (unset: the usual names)")
+    caption_column: str | None = _fixed(str, None, "that of captions (unset: the usual names)")
+    condition: tuple[str, ...] | None = _fixed(
+        str,
+        None,
+        "columns or arrays to condition on, as NAME or ARGUMENT=NAME, or none "
+        "(unset: those that the network names)",
+        many=True,
+    )
+    text_encoder: str | None = _fixed(
+        str, None, "condition on captions, through this transformers model or pipeline", path=True
+    )
+    crop: str = _setting(
+        str, "center", "random takes patches at the images' own scale", choices=("center", "random")
+    )
+    resize: int | None = _setting(
+        int, None, "scale each image's shorter side to this before cropping", least=1, most=16384
+    )
     flip: bool = _setting(bool, False, "mirror half of the images")
-    vae: str | None = _fixed(str, None, "train on the latents of this diffusers AutoencoderKL")
+    vae: str | None = _fixed(
+        str,
+        None,
+        "train on the latents of this AutoencoderKL or VQModel: a folder, a hub name or a file",
+        path=True,
+    )
+    latents: bool = _fixed(
+        bool, False, "the data are latents: never scaled, resized or clipped; a vae only decodes"
+    )
 
     turning_points: tuple[int, ...] = _fixed(
         int, (300, 600), "timesteps at which the sides halve, or none", many=True
@@ -64,12 +96,16 @@ class TrainConfig:
     lambda_min: float = _fixed(float, 0.01, "the share of detail left at a turning point")
     noise_adaptation: bool = _fixed(bool, True, "double the noise added after each turning point")
 
-    pretrained: str | None = _fixed(str, None, "fine-tune this diffusers UNet2DModel")
+    pretrained: str | None = _fixed(
+        str, None, "fine-tune this run, checkpoint, export, diffusers model or hub name", path=True
+    )
     width: int = _fixed(int, 128, "channels of the UNet's first level", most=4096)
     multipliers: tuple[int, ...] = _fixed(
         int, (1,), "width multiplier of each level", many=True, most=64
     )
-    blocks: int = _fixed(int, 2, "residual blocks per level", most=64)
+    blocks: int | tuple[int, ...] = _fixed(
+        int, 2, "residual blocks per level, or for each level", many=True, most=64
+    )
     attention_levels: tuple[int, ...] = _fixed(int, (), "levels with attention, or none", many=True)
     head_channels: int = _fixed(int, 64, "channels per attention head")
     dropout: float = _setting(float, 0.0, "dropout in the UNet's blocks")
@@ -115,6 +151,7 @@ class TrainConfig:
 
     log_every: int = _setting(int, 100, "steps between log entries", least=1)
     tensorboard: bool = _setting(bool, True, "write TensorBoard events too")
+    wandb: str | None = _setting(str, None, "log to this W&B project, or entity/project")
     preview_every: int = _setting(int, 5000, "steps between previews; 0 for none", least=0)
     preview_count: int = _setting(int, 16, "images per preview", least=1, most=1024)
     sampler: str = _setting(str, "ddim*", "sampler of previews, and the run's default")
@@ -123,19 +160,33 @@ class TrainConfig:
     checkpoint_minutes: float = _setting(float, 30.0, "most minutes between checkpoints", least=0)
     keep_checkpoints: int = _setting(int, 3, "how many of the latest to keep", least=1)
 
+    val_data: str | None = _setting(str, None, "held-out images, for a validation loss", path=True)
+    val_split: str | None = _setting(str, None, "or their split, of val_data or else of the data")
+    holdout: int = _fixed(int, 0, "or keep this many of the images out of training", least=0)
+    val_every: int | None = _setting(
+        int, None, f"steps between validations (unset: {_VAL_EVERY} with held-out images)", least=0
+    )
+    val_count: int = _setting(int, 256, "most held-out images to use", least=1, most=MOST_AT_ONCE)
     eval_every: int = _setting(int, 0, "steps between evaluations; 0 for none", least=0)
     eval_count: int = _setting(
         int, 2000, "samples, and reference images, in each", least=4, most=MOST_IMAGES
     )
-    eval_features: str = _setting(str, DEFAULT_FEATURES, "as --features of dvdp eval")
-    eval_data: str | None = _setting(str, None, "the reference images (unset: the training data)")
+    eval_features: str = _setting(str, DEFAULT_FEATURES, "as --features of dvdp eval", path=True)
+    eval_data: str | None = _setting(
+        str, None, "the reference images (unset: the training data)", path=True
+    )
 
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
-            unset = setting.default is None and (value is None or str(value) == "none")
+            says_none = str(value) == "none" and setting.name != "condition"  # There it is ().
+            unset = setting.default is None and (value is None or says_none)
             value = None if unset else _read(setting.name, value, setting.metadata)
             object.__setattr__(self, setting.name, value)
+        if isinstance(self.blocks, tuple) and len(self.blocks) == 1:
+            object.__setattr__(self, "blocks", self.blocks[0])
+        if self.val_every is None and (self.val_data or self.val_split or self.holdout):
+            object.__setattr__(self, "val_every", _VAL_EVERY)
         if len(self.size) == 1:
             object.__setattr__(self, "size", self.size * 2)
         if len(self.size) != 2:
@@ -175,11 +226,13 @@ class TrainConfig:
             rules, value = setting.metadata, getattr(self, setting.name)
             most = rules.get("most", _MOST.get(rules["kind"]))
             if setting.name in names and most and value is not None:
-                for number in value if rules.get("many") else [value]:
+                for number in value if isinstance(value, tuple) else [value]:
                     if abs(number) > most:
                         raise ValueError(f"{setting.name} is limited to {most:,}, got {number}")
         if "final_lr" in names and self.final_lr and not self.lr_decay:
             raise ValueError("final_lr is where a decay ends: it needs lr_decay and decay_steps")
+        if "val_count" in names and not self.val_every:
+            raise ValueError("val_count needs val_every, val_data, val_split or holdout")
 
     def fixed_settings(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("fixed")}
@@ -209,6 +262,15 @@ def check_names(settings: Mapping[str, Any]) -> None:
             raise ValueError(f"unknown setting {name!r}{hint}")
 
 
+def as_option(value: Any) -> str:
+    """A setting's value, as it is written on the command line."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, tuple | list):
+        return " ".join(map(as_option, value)) or "none"
+    return "unset" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+
 def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
     """The settings in a TOML file. Keys are the option names, with dashes or underscores."""
     try:
@@ -229,7 +291,8 @@ def _read(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
     if not rules.get("many"):
         return _read_one(name, value, rules)
     if isinstance(value, str):
-        value = [] if value == "none" else re.split(r"\s*[,x ]\s*", value.strip())
+        separator = r"\s*,[\s,]*" if rules["kind"] is str else r"\s*[,x ][\s,]*"
+        value = [] if value == "none" else re.split(separator, value.strip())
     items = value if isinstance(value, list | tuple) else [value]
     return tuple(_read_one(name, item, rules) for item in items)
 

@@ -30,11 +30,18 @@ class RunFolder:
         self.description = self.path / DESCRIPTION_NAME
         self.checkpoints = self.path / "checkpoints"
         self.vae = self.path / "vae"
+        self.text_encoder = self.path / "text_encoder"
         self.cache = self.path / "cache"
         self.metrics = self.path / "metrics.jsonl"
+        self.validations = self.path / "validation.jsonl"
         self.evaluations = self.path / "evaluations.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.previews = self.path / PREVIEWS_NAME
+
+    @property
+    def wandb(self) -> Path:
+        """W&B shares this folder with any other script that logs here, so we never remove it."""
+        return self.path / "wandb"
 
     def read_description(self) -> Description | None:
         if self.description.exists():

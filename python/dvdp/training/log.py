@@ -1,8 +1,7 @@
-"""Losses, speed and previews, to plain files and to TensorBoard."""
+"""Losses, speed and previews, to plain files and to dashboards."""
 
 import json
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,14 +9,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from dvdp.common.config import TrainConfig
 from dvdp.common.files import atomic_path
 from dvdp.data.image_output import save_picture
 from dvdp.runs.folder import RunFolder
+from dvdp.training.dashboards import open_dashboards
 
 
 class Tally:
@@ -74,25 +74,22 @@ class Tally:
 class TrainingLog:
     """The log of a run that goes on from `step`. Entries past it belong to a lost future."""
 
-    def __init__(self, folder: RunFolder, step: int, tensorboard: bool) -> None:
-        self._folder, self._writer = folder, None
-        _drop_rows_after(folder.metrics, step)
-        _drop_rows_after(folder.evaluations, step)
+    def __init__(self, folder: RunFolder, step: int, config: TrainConfig) -> None:
+        self._folder = folder
+        for path in (folder.metrics, folder.validations, folder.evaluations):
+            _drop_rows_after(path, step)
         for path in folder.previews.glob("step-*.png"):
             if path.stem[5:].isdecimal() and int(path.stem[5:]) > step:
                 path.unlink()
-        if tensorboard:
-            from tensorboardX import SummaryWriter
-
-            self._writer = SummaryWriter(
-                str(folder.tensorboard.absolute()),
-                purge_step=step + 1,
-                filename_suffix=f".{step:08d}.{os.getpid()}",
-            )
+        self._dashboards = open_dashboards(folder, step, config)
 
     def write(self, step: int, row: dict[str, Any]) -> None:
         scalars = {name.replace("loss_", "loss/"): value for name, value in row.items()}
         self._append(self._folder.metrics, step, row, scalars)
+
+    def write_validation(self, step: int, row: dict[str, Any]) -> None:
+        scalars = {f"val/{name}": value for name, value in row.items()}
+        self._append(self._folder.validations, step, row, scalars)
 
     def write_evaluation(self, step: int, row: dict[str, Any]) -> None:
         scalars = {f"eval/{name}": v for name, v in row.items() if isinstance(v, float)}
@@ -101,20 +98,17 @@ class TrainingLog:
     def _append(self, path: Path, step: int, row: dict[str, Any], scalars: dict[str, Any]) -> None:
         with path.open("a") as file:
             file.write(json.dumps({"step": step} | row) + "\n")
-        if self._writer:
-            for name, value in scalars.items():
-                self._writer.add_scalar(name, value, step)
-            self._writer.flush()
+        for dashboard in self._dashboards:
+            dashboard.scalars(step, scalars)
 
     def write_preview(self, step: int, picture: Image.Image) -> None:
         save_picture(picture, self._folder.previews / f"step-{step:08d}.png")
-        if self._writer:
-            pixels = np.asarray(picture.convert("RGB"))
-            self._writer.add_image("preview", pixels, step, dataformats="HWC")
+        for dashboard in self._dashboards:
+            dashboard.preview(step, picture)
 
     def close(self) -> None:
-        if self._writer:
-            self._writer.close()
+        for dashboard in self._dashboards:
+            dashboard.close()
 
 
 def read_log(path: Path, step: int) -> Iterator[dict[str, Any]]:

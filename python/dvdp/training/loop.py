@@ -118,7 +118,7 @@ class TrainingLoop:
         """A resumed run's files change only once a step has shown that its settings work."""
         self.folder.write_description(self.description)
         self.folder.mark_saved(self.first_step > 0)
-        self.log = TrainingLog(self.folder, self.first_step, self.config.tensorboard)
+        self.log = TrainingLog(self.folder, self.first_step, self.config)
         return self.log
 
     def _step(self, images: torch.Tensor, labels: torch.Tensor | None) -> None:

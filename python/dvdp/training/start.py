@@ -12,6 +12,7 @@ from torch import nn
 
 import dvdp_kernels as dk
 from dvdp.common.config import TrainConfig, read_toml
+from dvdp.common.extras import import_extra
 from dvdp.common.progress import say
 from dvdp.common.ranks import Ranks, carried_device, join_ranks
 from dvdp.data.sources import is_path
@@ -40,7 +41,7 @@ from dvdp.training.step import StepConfig
 
 _UNET_SETTINGS = {"width", "multipliers", "blocks", "attention_levels", "head_channels", "dropout"}
 # Like new data, these change the level that a healthy loss has.
-_TASK_SETTINGS = ("flip", "dropout", "label_dropout")
+_TASK_SETTINGS = ("flip", "crop", "resize", "dropout", "label_dropout")
 _FINE_TUNING_LR = 5e-5
 
 
@@ -147,6 +148,8 @@ def _check_settings(config: TrainConfig, ranks: Ranks) -> None:
     """Refuses now what would otherwise fail after the data is read, or at the first preview."""
     config.part(Process).plan(config.sampler, config.sample_steps)
     config.part(StepConfig, precision="fp32")
+    if config.wandb:
+        import_extra("wandb", "wandb")
     if config.batch_size % (ranks.count * config.accumulation):
         raise ValueError(
             f"batch_size ({config.batch_size}) must be a multiple of the number of ranks "
