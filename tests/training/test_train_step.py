@@ -12,7 +12,7 @@ from dvdp import Process, StepConfig, TrainStep
 from dvdp.training import step as train_step
 from dvdp.unet.fast import path
 from dvdp_kernels.ops.adamw import reference
-from graph_stand_in import Fault, HostReads
+from graph_stand_in import TORCH_VERSIONS, Fault, HostReads, stand_in
 from unets import random_unet
 
 PROCESS = Process((300,))
@@ -234,6 +234,29 @@ def test_the_loss_scale_is_undone(clip_norm):
     assert distance(*states, "exp_avg.") < 1e-2
 
 
+class Conditioned(Plain):
+    def forward(self, u, t, words, gain):
+        return self.first(u) * gain[:, None, None, None] + words.mean(1)[..., None, None]
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_any_tensors_are_conditioning(graphs):
+    model, twin = Conditioned(), Conditioned()
+    config = StepConfig(accumulation=2, clip_norm=0, betas=(0, 0), label_dropout=0, graphs=graphs)
+    with stand_in(TORCH_VERSIONS[-1]) as device:
+        step = TrainStep(model, Fixed(()), config)
+        for n in range(3):
+            images = batch(n) / 127.5 - 1
+            given = {"words": torch.randn(4, 5, 3), "gain": torch.rand(4)}
+            twin.load_state_dict(model.state_dict())
+            step(images, given, 0, 1e-2)
+            (wanted,) = torch.autograd.grad(
+                Fixed(()).loss(twin, images, 0, **given), twin.first.weight
+            )
+            torch.testing.assert_close(step.state_dict()["exp_avg.first.weight"], wanted)
+    assert device.replays == 2 * graphs
+
+
 def test_labels_are_dropped_at_their_rate():
     seen, model = [], random_unet(classes=2, multipliers=(1,), attention_levels=())
     model.label.register_forward_hook(lambda _, inputs, out: seen.append(inputs[0]))
@@ -279,6 +302,10 @@ def test_misuse_is_named():
         step(batch()[..., :12], None, 0, 1e-3)
     with pytest.raises(ValueError, match="labels of shape"):
         step(batch(), torch.arange(3), 0, 1e-3)
+    with pytest.raises(TypeError, match="words must be a tensor"):
+        step(batch(), {"words": ["a"] * 4}, 0, 1e-3)
+    with pytest.raises(ValueError, match="noise is an option"):
+        step(batch(), {"noise": batch()}, 0, 1e-3)
     with pytest.raises(ValueError, match="lr"):
         step(batch(), None, 0, float("nan"))
     with pytest.raises(ValueError, match="does not fit"):

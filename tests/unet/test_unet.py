@@ -61,6 +61,20 @@ def test_presets_have_the_papers_size(preset, millions):
     assert sum(p.numel() for p in unet.parameters()) == pytest.approx(millions * 1e6, rel=0.15)
 
 
+def test_each_level_has_its_own_depth():
+    unet, (u, t, _) = random_unet(blocks=[1, 3, 2]), inputs()
+    assert unet.config.depths == (1, 3, 2)
+    assert [block.features for block in unet.encoder] == [16] + [32] * 5
+    assert [bool(block.attention) for block in unet.decoder] == [0] * 3 + [1] * 4 + [0] * 2
+    fast, sides = unet(u, t), []
+    for block in (*unet.encoder, *unet.decoder):
+        block.register_forward_hook(lambda _, inputs, out: sides.append(out.shape[2]))
+    assert relative(fast, unet(u, t)) < 2e-5
+    assert sides == [8] + [4] * 3 + [2] * 2 + [2] * 3 + [4] * 4 + [8] * 2
+    assert torch.equal(random_unet(blocks=(2, 2, 2))(u, t), random_unet(blocks=2)(u, t))
+    assert UNetConfig(blocks=[3]) == UNetConfig(blocks=3)
+
+
 def test_checkpointing_stores_less_and_changes_nothing():
     unet, (u, t, _) = random_unet(dropout=0.3), inputs()
     outcomes, stored = [], []
@@ -140,6 +154,8 @@ def test_per_sample_gradients():
     [
         {"width": 18},
         {"blocks": 0},
+        {"blocks": (1, 2)},
+        {"blocks": (1, 0, 1)},
         {"classes": -1},
         {"multipliers": ()},
         {"attention_levels": (3,)},

@@ -1,5 +1,6 @@
 """One optimiser step for any network, without a host read."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,9 @@ from dvdp.diffusion.wrappers import Prepared
 from dvdp.training.flat_adamw import FlatAdamW
 from dvdp_kernels.runtime import copy_all, has_gradient_hooks
 
+Conditioning = Mapping[str, Tensor]
+
+_LOSS_OPTIONS = inspect.signature(Process.loss).parameters.keys() - {"conditioning"}
 _FIRST_LOSS_SCALE = 2.0**16
 _LOSS_SCALE_PATIENCE = 2000
 # Such a gradient is worth a launch of its own, to free its memory as soon as it is made.
@@ -140,39 +144,48 @@ class TrainStep:
         ]
 
     def __call__(
-        self, images: Tensor, labels: Tensor | None, stage: int, lr: float
+        self, images: Tensor, labels: Tensor | Conditioning | None, stage: int, lr: float
     ) -> tuple[Tensor, Tensor]:
         """Takes one step. Returns the loss, and whether a non-finite gradient was skipped.
 
-        `images` are uint8, or floats in [-1, 1], on any device. Randomness comes from torch's
-        default generators.
+        `images` are uint8, or floats in [-1, 1], on any device. `labels` may be a dict of any
+        tensors with a row for each image, which the model gets as keywords. Randomness comes
+        from torch's default generators.
         """
-        self._check(images, labels, lr)
+        given = labels if isinstance(labels, Mapping) else {"labels": labels}
+        conditioning = {name: value for name, value in given.items() if value is not None}
+        self._check(images, conditioning, lr)
         if not self._adopted:
             self.process.adopt(self.model, images)
             self._adopted = True
         if not self.model.training:
             self.model.train()
+        tensors, options = (images, *conditioning.values()), (stage, tuple(conditioning))
         if self._graphs is None:
-            images = images.to(self.device, non_blocking=True)
-            labels = None if labels is None else labels.to(self.device, non_blocking=True)
-            loss = self._backward(images, labels, stage)
+            loss = self._backward(
+                *(t.to(self.device, non_blocking=True) for t in tensors), *options
+            )
         else:
             size = images.numel() >> 2 * stage
-            loss = self._graphs(self._backward, (images, labels), (stage,), size).clone()
+            loss = self._graphs(self._backward, tensors, options, size).clone()
         if self._distributed:
             dist.all_reduce(self._optimizer.gradient_buffers[0])
             dist.all_reduce(loss)
         return loss, self._update(lr)
 
-    def _check(self, images: Tensor, labels: Tensor | None, lr: float) -> None:
+    def _check(self, images: Tensor, conditioning: Conditioning, lr: float) -> None:
         self.process.check_shape(images.shape, reduction_of(self.model))
         if not len(images):
             raise ValueError("images is an empty batch")
-        if labels is not None and labels.shape[:1] != images.shape[:1]:
-            raise ValueError(
-                f"{len(images)} images came with labels of shape {tuple(labels.shape)}"
-            )
+        for name, value in conditioning.items():
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+            if value.shape[:1] != images.shape[:1]:
+                raise ValueError(
+                    f"{len(images)} images came with {name} of shape {tuple(value.shape)}"
+                )
+            if name in _LOSS_OPTIONS:
+                raise ValueError(f"{name} is an option of Process.loss: rename that conditioning")
         if not 0 <= lr < float("inf"):
             raise ValueError(f"lr must be finite and not negative, got {lr}")
         if self._parameter_states() != self._as_made:
@@ -184,19 +197,21 @@ class TrainStep:
             raise ValueError("a layer was hooked or changed after this TrainStep was made")
 
     @torch.enable_grad()
-    def _backward(self, images: Tensor, labels: Tensor | None, stage: int) -> Tensor:
+    def _backward(self, images: Tensor, *rest: Any) -> Tensor:
         """Fills the gradient, and returns the loss: this rank's share of each."""
-        config = self.config
+        config, (*values, stage, names) = self.config, rest
+        conditioning = dict(zip(names, values, strict=True))
+        labels = conditioning.get("labels")
         if self._half is not None:
             self._half.copy_(self._optimizer.weights[: len(self._half)])
         null_label = getattr(self.model, "null_label", None)
         if labels is not None and null_label is not None and config.label_dropout:
             dropped = torch.rand(labels.shape, device=self.device) < config.label_dropout
-            labels = labels.masked_fill(dropped, null_label)
+            conditioning["labels"] = labels.masked_fill(dropped, null_label)
         count = len(images) * (dist.get_world_size() if self._distributed else 1)
         dtype, start, losses = PRECISIONS[config.precision], 0, []
         for piece in images.tensor_split(min(config.accumulation, len(images))):
-            extra = {} if labels is None else {"labels": labels[start : start + len(piece)]}
+            extra = {name: rows[start : start + len(piece)] for name, rows in conditioning.items()}
             if piece.dtype == torch.uint8:
                 piece = piece.float().div_(127.5).sub_(1)
             with torch.autocast(self.device.type, dtype, dtype != torch.float32, False):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dvdp.common.presets import NETWORKS
 
@@ -14,7 +15,7 @@ class UNetConfig:
     channels: int = 3
     width: int = 128
     multipliers: Sequence[int] = (1, 2, 2, 2)
-    blocks: int = 2
+    blocks: int | Sequence[int] = 2  # for all levels, or for each
     attention_levels: Sequence[int] = (1,)
     head_channels: int = 64
     dropout: float = 0.0
@@ -24,7 +25,9 @@ class UNetConfig:
         # TOML and JSON give lists.
         object.__setattr__(self, "multipliers", tuple(self.multipliers))
         object.__setattr__(self, "attention_levels", tuple(self.attention_levels))
-        for name in ("channels", "width", "blocks", "head_channels", "classes"):
+        if isinstance(blocks := self.blocks, list | tuple):
+            object.__setattr__(self, "blocks", blocks[0] if len(blocks) == 1 else tuple(blocks))
+        for name in ("channels", "width", "head_channels", "classes"):
             value, least = getattr(self, name), int(name != "classes")
             if not isinstance(value, int) or value < least:
                 raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
@@ -32,9 +35,15 @@ class UNetConfig:
             raise ValueError(f"width must be a multiple of 4, got {self.width}")
         if not self.multipliers or any(not isinstance(m, int) or m < 1 for m in self.multipliers):
             raise ValueError(f"multipliers must be positive integers, got {self.multipliers}")
+        levels, depths = len(self.multipliers), self.depths
+        if len(depths) != levels or any(not isinstance(d, int) or d < 1 for d in depths):
+            raise ValueError(
+                f"blocks must be a positive integer, or one for each of the {levels} levels "
+                f"that multipliers gives, got {self.blocks!r}"
+            )
         if not 0 <= self.dropout < 1:
             raise ValueError(f"dropout must be in [0, 1), got {self.dropout}")
-        last = len(self.multipliers) - 1
+        last = levels - 1
         for level in (*self.attention_levels, last):
             if level not in range(last + 1):
                 raise ValueError(f"attention_levels must lie in 0 to {last}, got {level!r}")
@@ -44,6 +53,12 @@ class UNetConfig:
                     f"head_channels ({self.head_channels}) must divide the {features} channels "
                     f"of level {level}"
                 )
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """The encoder's blocks at each level. The decoder has one more."""
+        blocks: Any = self.blocks
+        return blocks if isinstance(blocks, tuple) else (blocks,) * len(self.multipliers)
 
     @property
     def groups(self) -> int:

@@ -43,12 +43,12 @@ class UNet(nn.Module):
             if level:
                 self.down.append(Conv2d(features, features, 3, stride=2, padding=1))
                 skips.append(features)
-            for _ in range(config.blocks):
+            for _ in range(config.depths[level]):
                 self.encoder.append(Block(features, size, level in config.attention_levels, config))
                 skips.append(features := size)
         self.middle = nn.ModuleList(Block(features, features, a, config) for a in (True, False))
         for level, size in reversed(list(enumerate(sizes))):
-            for _ in range(config.blocks + 1):
+            for _ in range(config.depths[level] + 1):
                 attends = level in config.attention_levels
                 self.decoder.append(Block(features + skips.pop(), size, attends, config))
                 features = size
@@ -111,22 +111,22 @@ class UNet(nn.Module):
             raise ValueError(
                 f"sides must be multiples of {self.reduction}, got {u.shape[2]}×{u.shape[3]}"
             )
-        rows, depth = (
-            iter(modulation.expand(u.shape[0], -1).split(self._splits, 1)),
-            self.config.blocks,
-        )
+        rows = iter(modulation.expand(u.shape[0], -1).split(self._splits, 1))
+        encoder, decoder, depths = iter(self.encoder), iter(self.decoder), self.config.depths
 
         skips = [x := self.enter(u)]
-        for index, block in enumerate(self.encoder):
-            if index and index % depth == 0:
-                skips.append(x := self.down[index // depth - 1](x))
-            skips.append(x := self.through(block, x, next(rows), next(rows)))
+        for level, depth in enumerate(depths):
+            if level:
+                skips.append(x := self.down[level - 1](x))
+            for _ in range(depth):
+                skips.append(x := self.through(next(encoder), x, next(rows), next(rows)))
         for block in self.middle:
             x = self.through(block, x, next(rows), next(rows))
-        for index, block in enumerate(self.decoder):
-            if index and index % (depth + 1) == 0:
-                x = self.enlarge(self.up[index // (depth + 1) - 1], x)
-            x = self.through(block, x, next(rows), next(rows), skips.pop())
+        for rise, depth in enumerate(reversed(depths)):
+            if rise:
+                x = self.enlarge(self.up[rise - 1], x)
+            for _ in range(depth + 1):
+                x = self.through(next(decoder), x, next(rows), next(rows), skips.pop())
         return self.leave(x)
 
     def enter(self, u: Tensor) -> Any:
