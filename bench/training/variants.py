@@ -24,8 +24,8 @@ class ToldStage(dvdp.UNet):
         self.null_label = None
         self.register_buffer("stage_at", torch.from_numpy(process.schedule.stage_at[1:].copy()))
 
-    def embed(self, t: Tensor, labels: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return super().embed(t, self.stage_at[t], dtype)
+    def forward(self, u: Tensor, t: Tensor) -> Tensor:
+        return super().forward(u, t, self.stage_at[t])
 
 
 class WeightedLoss(dvdp.UNet):

@@ -103,6 +103,26 @@ def test_no_labels_mean_the_null_label():
     assert not torch.equal(unet(u, t), unet(u, t, labels))
 
 
+@pytest.mark.parametrize("side", [4, 8, 16])
+def test_an_embedding_acts_as_a_class_and_a_hint_as_more_channels(side):
+    unet, (u, t, labels) = random_unet(embedding_channels=4, hint_channels=2), inputs()
+    wider, state = random_unet(channels=5, classes=3), unet.state_dict()
+    state["label.weight"] = state.pop("projection.weight").T + state.pop("projection.bias")
+    for name in ("head.weight", "head.bias"):
+        state[name] = torch.cat([state[name], state[name][:2]])
+    wider.load_state_dict(state)
+    small = torch.randn(3, 2, 4, 8)
+    hint, fitted = (nn.functional.interpolate(small, (s, 2 * s)) for s in (side, 8))
+    expected = wider(torch.cat([u, fitted], 1), t + 0.5, labels)[:, :3]
+    for call in (unet, unet.run):
+        found = call(u, t + 0.5, embedding=nn.functional.one_hot(labels, 4), hint=hint)
+        assert relative(found, expected) < 2e-5
+    with pytest.raises(ValueError, match=r"needs embedding of shape \(3, 4\), got None"):
+        unet(u, t, hint=hint)
+    with pytest.raises(ValueError, match="takes no hint"):
+        wider(u, t, hint=hint)
+
+
 def test_neighbouring_timesteps_differ_in_bfloat16():
     unet, (u, _, _) = random_unet().bfloat16(), inputs()
     assert not torch.equal(unet(u, torch.tensor(998)), unet(u, torch.tensor(999)))

@@ -20,6 +20,8 @@ class UNetConfig:
     head_channels: int = 64
     dropout: float = 0.0
     classes: int = 0
+    embedding_channels: int = 0  # of a vector for each image, which joins the time's embedding
+    hint_channels: int = 0  # of a map for each image, which joins the input
 
     def __post_init__(self) -> None:
         # TOML and JSON give lists.
@@ -27,8 +29,9 @@ class UNetConfig:
         object.__setattr__(self, "attention_levels", tuple(self.attention_levels))
         if isinstance(blocks := self.blocks, list | tuple):
             object.__setattr__(self, "blocks", blocks[0] if len(blocks) == 1 else tuple(blocks))
-        for name in ("channels", "width", "head_channels", "classes"):
-            value, least = getattr(self, name), int(name != "classes")
+        optional = ("classes", "embedding_channels", "hint_channels")
+        for name in ("channels", "width", "head_channels", *optional):
+            value, least = getattr(self, name), int(name not in optional)
             if not isinstance(value, int) or value < least:
                 raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
         if self.width % 4:
@@ -52,6 +55,24 @@ class UNetConfig:
                 raise ValueError(
                     f"head_channels ({self.head_channels}) must divide the {features} channels "
                     f"of level {level}"
+                )
+
+    def check_conditioning(self, count: int, labels: Any, embedding: Any, hint: Any) -> None:
+        """Refuses tensors that this network cannot take with `count` images."""
+        if labels is not None and not self.classes:
+            raise ValueError("this network has no classes, so it takes no labels")
+        if labels is not None and labels.shape not in ((), (1,), (count,)):
+            raise ValueError(f"labels has shape {tuple(labels.shape)}, not ({count},)")
+        for name, value, sides in (("embedding", embedding, ()), ("hint", hint, ("H", "W"))):
+            channels = getattr(self, f"{name}_channels")
+            if not channels and value is not None:
+                raise ValueError(f"this network has no {name}_channels, so it takes no {name}")
+            shape = () if value is None else tuple(value.shape)
+            fits = len(shape) == 2 + len(sides) and shape[0] in (1, count) and shape[1] == channels
+            if channels and not fits:
+                wanted = ", ".join(map(str, (count, channels, *sides)))
+                raise ValueError(
+                    f"this network needs {name} of shape ({wanted}), got {shape or None}"
                 )
 
     @property

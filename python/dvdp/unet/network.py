@@ -19,8 +19,9 @@ from dvdp_kernels.runtime import channels_last
 class UNet(nn.Module):
     """`unet(u, t, labels=None)`, for images of any size that `reduction` divides.
 
-    With classes, `null_label` or no labels at all stand for no class. Setting `checkpointing`
-    makes backward run each block again instead of storing what lies inside it.
+    With classes, `null_label` or no labels at all stand for no class. If the config has channels
+    for them, it needs an `embedding` (N, E) and a `hint` (N, C, any, any) too. Setting
+    `checkpointing` makes backward run each block again instead of storing what lies inside it.
     """
 
     def __init__(self, config: UNetConfig) -> None:
@@ -34,8 +35,10 @@ class UNet(nn.Module):
         self.time1 = Linear(width, embedding)
         self.time2 = Linear(embedding, embedding)
         self.label = nn.Embedding(config.classes + 1, embedding) if config.classes else None
+        given = config.embedding_channels
+        self.projection = Linear(given, embedding) if given else None
 
-        self.stem = Conv2d(config.channels, width, 3, padding=1)
+        self.stem = Conv2d(config.channels + config.hint_channels, width, 3, padding=1)
         self.encoder, self.decoder = nn.ModuleList(), nn.ModuleList()
         self.down, self.up = nn.ModuleList(), nn.ModuleList()
         skips = [features := width]
@@ -73,36 +76,54 @@ class UNet(nn.Module):
         """The same function on fused kernels, for as long as nothing here has been changed."""
         return fast.FastPath(self) if fast.applies(self, self._as_built) else None
 
-    def forward(self, u: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        u: Tensor,
+        t: Tensor,
+        labels: Tensor | None = None,
+        embedding: Tensor | None = None,
+        hint: Tensor | None = None,
+    ) -> Tensor:
         path = self.fast_path()
-        return self.run(u, t, labels) if path is None else path.network()(u, t, labels)
+        return (self.run if path is None else path.network())(u, t, labels, embedding, hint)
 
-    def run(self, u: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
+    def run(
+        self,
+        u: Tensor,
+        t: Tensor,
+        labels: Tensor | None = None,
+        embedding: Tensor | None = None,
+        hint: Tensor | None = None,
+    ) -> Tensor:
         """`forward`, layer by layer."""
         t = torch.as_tensor(t, device=u.device)
-        for name, value in (("t", t), ("labels", labels)):
-            if value is not None and value.shape not in ((), (1,), u.shape[:1]):
-                raise ValueError(f"{name} has shape {tuple(value.shape)}, not ({len(u)},)")
-        return self.denoise(u, self.embed(t.reshape(-1), labels, u.dtype))
+        if t.shape not in ((), (1,), u.shape[:1]):
+            raise ValueError(f"t has shape {tuple(t.shape)}, not ({len(u)},)")
+        self.config.check_conditioning(u.shape[0], labels, embedding, hint)
+        time = self.embed(t.reshape(-1), u.dtype)
+        return self.denoise(u, self.modulate(time, labels, embedding), hint)
 
-    def embed(self, t: Tensor, labels: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """All blocks' scales and shifts, one row per timestep."""
+    def embed(self, t: Tensor, dtype: torch.dtype) -> Tensor:
+        """One row for each timestep, which need not be an integer."""
         # Half precision cannot tell neighbouring timesteps apart.
         wide, half = torch.promote_types(dtype, torch.float32), self.config.width // 2
         rates = torch.logspace(0, 1 / half - 1, half, 10000, dtype=wide, device=t.device)
         angles = t[:, None].to(wide) * rates
         waves = torch.cat([angles.cos(), angles.sin()], 1).to(dtype)
-        embedding = self.time2(F.silu(self.time1(waves)))
+        return self.time2(F.silu(self.time1(waves)))  # type: ignore[no-any-return]
+
+    def modulate(self, rows: Tensor, labels: Tensor | None, embedding: Tensor | None) -> Tensor:
+        """All blocks' scales and shifts, given the rows of `embed`."""
+        if self.projection is not None and embedding is not None:
+            rows = rows + self.projection(embedding.to(rows))
         if self.label is not None:
             if labels is None:
-                labels = torch.full_like(t, self.config.classes, dtype=torch.int64)
-            embedding = embedding + self.label(labels.to(t.device))
-        elif labels is not None:
-            raise ValueError("this network has no classes, so it takes no labels")
-        return self.modulation(F.silu(embedding))  # type: ignore[no-any-return]
+                labels = rows.new_full((1,), self.config.classes, dtype=torch.int64)
+            rows = rows + self.label(labels.to(rows.device))
+        return self.modulation(F.silu(rows))  # type: ignore[no-any-return]
 
-    def denoise(self, u: Tensor, modulation: Tensor) -> Tensor:
-        """The network proper, given the rows of `embed`: one for each image, or one for all."""
+    def denoise(self, u: Tensor, modulation: Tensor, hint: Tensor | None = None) -> Tensor:
+        """The network proper, given the rows of `modulate`: one for each image, or one for all."""
         if u.dim() != 4 or u.shape[1] != self.config.channels:
             raise ValueError(
                 f"expected images of shape (N, {self.config.channels}, H, W), got {tuple(u.shape)}"
@@ -111,6 +132,11 @@ class UNet(nn.Module):
             raise ValueError(
                 f"sides must be multiples of {self.reduction}, got {u.shape[2]}×{u.shape[3]}"
             )
+        if hint is not None:
+            hint = hint.to(u)
+            if hint.shape[2:] != u.shape[2:]:
+                hint = F.adaptive_avg_pool2d(hint, (u.shape[2], u.shape[3]))
+            u = torch.cat([u, hint.expand(u.shape[0], -1, -1, -1)], 1)
         rows = iter(modulation.expand(u.shape[0], -1).split(self._splits, 1))
         encoder, decoder, depths = iter(self.encoder), iter(self.decoder), self.config.depths
 

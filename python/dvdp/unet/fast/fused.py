@@ -19,7 +19,7 @@ _CHANNEL_MULTIPLE = 8
 
 def can_fuse(model: Any, dtype: torch.dtype) -> bool:
     config = model.config
-    widest = max(config.channels, config.width * max(config.multipliers))
+    widest = max(model.stem.in_channels, config.width * max(config.multipliers))
     return (
         fused_conv.serves(model.stem.weight.device, dtype)
         and config.width % _CHANNEL_MULTIPLE == 0

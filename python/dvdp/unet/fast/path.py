@@ -66,10 +66,10 @@ class FastPath:
         if can_fuse(unet, dtype):
             fused = Twin(unet, FusedWeights(dtype, stand_ins).use(unet))
 
-        def network(u: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
+        def network(u: Tensor, t: Tensor, **conditioning: Tensor) -> Tensor:
             weights.places = dict(places)
             # A block that runs again would need the moments of its inputs again.
-            return (plain if unet.checkpointing else fused)(u, t, labels)
+            return (plain if unet.checkpointing else fused)(u, t, **conditioning)
 
         return network
 
@@ -84,7 +84,12 @@ class FastPath:
         )
         network: Network
         if labels is None:
-            network, rows, extra = twin.denoise, twin.embed(times)[:, None], []
+            self._unet.config.check_conditioning(len(u), None, None, None)
+            network, rows, extra = (
+                twin.denoise,
+                twin.modulate(twin.embed(times), None, None)[:, None],
+                [],
+            )
         else:  # A table would grow with the batch, so each step embeds its own time.
             network = twin if guidance is None else guidance(twin)
             rows, extra = times[:, None].expand(-1, len(u)), [labels.to(u.device)]

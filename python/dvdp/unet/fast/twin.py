@@ -1,4 +1,4 @@
-"""The UNet's own `run`, `embed` and `denoise`, on an object whose steps are fused."""
+"""The UNet's own `run` and its parts, on an object whose steps are fused."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -28,21 +28,25 @@ class Twin:
         self.encoder, self.middle, self.decoder, self.up = (
             [*layers] for layers in (unet.encoder, unet.middle, unet.decoder, unet.up)
         )
-        self.time1, self.time2, self.modulation = (
-            partial(weights.linear, layer) for layer in (unet.time1, unet.time2, unet.modulation)
+        self.time1, self.time2, self.projection, self.modulation = (
+            layer and partial(weights.linear, layer)
+            for layer in (unet.time1, unet.time2, unet.projection, unet.modulation)
         )
         self.label = None if unet.label is None else partial(weights.look_up, unet.label)
         self._seeds: dict[Any, Tensor] = {}
 
-    def __call__(self, u: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
-        return type(self.unet).run(self, u, t, labels)  # type: ignore[no-any-return]
+    def __call__(self, *inputs: Any, **conditioning: Any) -> Tensor:
+        return type(self.unet).run(self, *inputs, **conditioning)  # type: ignore[no-any-return]
 
-    def embed(self, t: Tensor, labels: Tensor | None = None, dtype: object = None) -> Tensor:
-        rows: Tensor = type(self.unet).embed(self, t, labels, self.weights.dtype)
+    def embed(self, t: Tensor, dtype: object = None) -> Tensor:
+        return type(self.unet).embed(self, t, self.weights.dtype)  # type: ignore[no-any-return]
+
+    def modulate(self, *inputs: Tensor | None) -> Tensor:
+        rows: Tensor = type(self.unet).modulate(self, *inputs)
         return rows.to(torch.promote_types(rows.dtype, torch.float32))
 
-    def denoise(self, u: Tensor, modulation: Tensor) -> Tensor:
-        return type(self.unet).denoise(self, u, modulation)  # type: ignore[no-any-return]
+    def denoise(self, *inputs: Tensor | None) -> Tensor:
+        return type(self.unet).denoise(self, *inputs)  # type: ignore[no-any-return]
 
     @property  # Stored, these would make a cycle that keeps the weights until a collection.
     def down(self) -> list[Any]:
