@@ -1,5 +1,7 @@
 """Dense float64 matrices for the process, and Gaussian images, whose denoiser is known exactly."""
 
+import math
+
 import torch
 
 SIDE = 8
@@ -17,13 +19,53 @@ def gain_matrix(gain, side):
     return float(gain[0]) * (torch.eye(side**2) - coarse) + float(gain[1]) * coarse
 
 
+# One of each family, with parameters that are not the defaults.
+SCHEDULES = {
+    "scaled_linear": {"noise_schedule": "scaled_linear", "beta_start": 0.0015, "beta_end": 0.0195},
+    "zero_snr": {"noise_schedule": "scaled_linear", "zero_terminal_snr": True},
+    "cosine": {"noise_schedule": "cosine"},
+    "table": {"noise_schedule": (torch.linspace(0.03, 0.3, 1000).double() ** 3).tolist()},
+    "flow": {"noise_schedule": "flow", "shift": 2.0},
+    "edm": {"noise_schedule": "edm", "sigma_max": 60.0, "sigma_data": 0.6},
+}
+
+
+def deviation(process):
+    return process.sigma_data if process.noise_schedule == "edm" else 1
+
+
+def time_of(process, timestep):
+    """The time at which a network is given `timestep`."""
+    timestep = float(timestep)
+    if process.noise_schedule == "flow":
+        share = timestep / 1000
+        t = 1000 * share / (share + process.shift * (1 - share))
+    elif process.noise_schedule == "edm":
+        sigmas = process.sigma_min, math.exp(4 * timestep), process.sigma_max
+        low, here, high = (sigma ** (1 / process.rho) for sigma in sigmas)
+        t = 1 + 999 * (here - low) / (high - low)
+    else:
+        t = timestep + 1
+    return round(t) if abs(t - round(t)) < 1e-3 else t
+
+
 def marginal(process, stage, t):
     """The matrices that take x₀ and ε to the normalised state at `t`."""
-    schedule, side = process.schedule, SIDE >> stage
-    signal, noise = schedule.signal[stage, t], schedule.noise[stage, t]
-    norm = (4**stage * signal**2 + noise**2) ** 0.5
+    side, (signal, noise, *_) = SIDE >> stage, process.schedule.at(stage, t)
+    if process.noise_schedule == "flow":
+        norm = 2**stage * signal + noise
+    else:
+        norm = (4**stage * (deviation(process) * signal) ** 2 + noise**2) ** 0.5
     from_image = gain_matrix(signal / norm, side) @ down_matrix(SIDE, stage)
     return from_image, gain_matrix(noise / norm, side)
+
+
+def target_of(process, stage, t, image, eps):
+    """What the network should predict for rows of flattened images and noise."""
+    (a, b), down, d = marginal(process, stage, t), down_matrix(SIDE, stage), deviation(process)
+    small = image @ down.T / 2**stage
+    v = eps @ (a @ down.T) * 2**stage * d - small @ b / d
+    return {"eps": eps, "v": v, "x0": small, "flow": eps - small, "edm": -v}[process.prediction]
 
 
 def image_covariance():
@@ -44,14 +86,12 @@ def exact_denoiser(process, covariance, mean=0.0):
 
     def model(u, timesteps):
         stage = (SIDE // u.shape[-1]).bit_length() - 1
-        a, b = marginal(process, stage, int(timesteps[0]) + 1)
+        t = time_of(process, timesteps[0])
+        a, b = marginal(process, stage, t)
         whitened = torch.linalg.inv(a @ covariance @ a.T + b @ b)
         centred = u.flatten(1).double() - a @ mean
-        out = centred @ (whitened @ b)
-        if process.prediction == "v":
-            down = down_matrix(SIDE, stage)
-            image = mean + centred @ (whitened @ a @ covariance)
-            out = out @ (a @ down.T) * 2**stage - image @ (down.T @ b) / 2**stage
+        image, eps = mean + centred @ (whitened @ a @ covariance), centred @ (whitened @ b)
+        out = target_of(process, stage, t, image, eps)
         return out.view(u.shape).to(u.dtype)
 
     return model

@@ -17,8 +17,14 @@ from dvdp.diffusion.denoiser import (
     reduction_of,
 )
 from dvdp.diffusion.loop import watcher
+from dvdp.diffusion.predictions import image_gains
 from dvdp.diffusion.process import Process
-from dvdp.diffusion.schedule import TIMESTEPS, times_of
+from dvdp.diffusion.schedule import TIMESTEPS
+from dvdp.diffusion.solvers import pair
+
+
+def _times_of(timesteps: Tensor) -> Tensor:
+    return torch.as_tensor(timesteps) + 1
 
 
 class DVDPDiffusion:
@@ -46,7 +52,7 @@ class DVDPDiffusion:
 
     def q_sample(self, x_start: Tensor, t: Tensor, noise: Tensor | None = None) -> Tensor:
         """The network's input at timesteps of one stage."""
-        return self.process.diffuse(x_start, times_of(t), noise=noise)[0]
+        return self.process.diffuse(x_start, _times_of(t), noise=noise)[0]
 
     def training_losses(
         self,
@@ -58,7 +64,7 @@ class DVDPDiffusion:
     ) -> dict[str, Tensor]:
         """One loss per image. The model is called once for each stage that `t` touches."""
         losses = self.process.loss(
-            model, x_start, t=times_of(t), noise=noise, reduction="none", **(model_kwargs or {})
+            model, x_start, t=_times_of(t), noise=noise, reduction="none", **(model_kwargs or {})
         )
         return {"loss": losses, "mse": losses}
 
@@ -115,16 +121,13 @@ class DVDPDiffusion:
         schedule = self.process.schedule
 
         def guided(u: Tensor, timesteps: Tensor, **conditioning: Any) -> Tensor:
-            t = int(timesteps[0]) + 1
-            stage = self.process.stage_of(t)
-            # In each band u = alpha·image + sigma·ε, and v changes by 1/alpha of ε's change.
-            scale = schedule.norm[stage, t]
-            if self.process.prediction == "v":
-                scale = schedule.peak[stage] * schedule.signal[stage, t]
-            detail, coarse = (-schedule.noise[stage, t] / scale).tolist()
+            t = schedule.time_of(timesteps[0]).item()
+            level = schedule.at(self.process.stage_of(t), t)
+            # The image's estimate moves by b²/a times the gradient, which is 0 in pure noise.
+            gain = level.b**2 / level.a / image_gains(self.process.prediction, level)[1]
             output = predict(model, u, timesteps, conditioning)
             gradient = cond_fn(u, timesteps, **conditioning)
-            return dk.reverse_step(output, gradient, (1.0, 1.0), (detail, coarse))
+            return dk.reverse_step(output, gradient, (1.0, 1.0), pair(gain * ~level.pure_noise))
 
         return guided
 

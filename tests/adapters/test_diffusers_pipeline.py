@@ -119,7 +119,7 @@ def test_half_precision_weights():
         ({"class_labels": "rose"}, "unknown class 'rose'"),
         ({"class_labels": [0, 1], "batch_size": 3}, "2 entries for 3"),
         ({"guidance_scale": 2}, "null_label"),
-        ({"latents": torch.zeros(1, 3, 16, 16)}, r"\(1, 3, 4, 4\)"),
+        ({"latents": torch.zeros(1, 3, 8, 8)}, r"\(1, 3, 4, 4\)"),
         ({"num_inference_steps": 2}, "between 3"),
         ({"batch_size": 10**20}, "limited to 65,536"),
         ({"batch_size": 0}, "at least 1"),

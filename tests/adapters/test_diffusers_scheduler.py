@@ -42,6 +42,7 @@ def planned(scheduler, steps):
         (DDPMScheduler, {"timestep_spacing": "trailing"}, {}, {}),
         (DDPMScheduler, {"timestep_spacing": "linspace"}, {}, {}),
         (DDPMScheduler, {"variance_type": "fixed_large"}, {}, {}),
+        (DDIMScheduler, {"set_alpha_to_one": False}, {"sampler": "ddim"}, {"eta": 0.3}),
         (DDIMScheduler, {}, {"sampler": "ddim"}, {"use_clipped_model_output": True}),
         (
             DDIMScheduler,
@@ -60,7 +61,8 @@ def test_without_turning_points_steps_equal_diffusers(
     assert torch.equal(planned(scheduler, 20).timesteps, planned(theirs, 20).timesteps)
     expected = denoise(theirs, model, noise(), seeded(), **step_options)
     # diffusers keeps its tables in float32.
-    assert_close(denoise(scheduler, model, noise(), seeded()), expected, rtol=0, atol=1e-4)
+    found = denoise(scheduler, model, noise(), seeded(), **step_options)
+    assert_close(found, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +164,7 @@ def test_save_and_load(tmp_path):
         assert torch.equal(*results)
 
     path = tmp_path / "scheduler_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"dvdp_format": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"dvdp_format": 3}))
     with pytest.raises(ValueError, match="dvdp_format"):
         DVDPScheduler.from_pretrained(tmp_path)
 
@@ -177,12 +179,11 @@ def test_another_schedulers_config_has_no_turning_points_unless_given():
 @pytest.mark.parametrize(
     "setting",
     [
-        {"beta_schedule": "scaled_linear"},
-        {"beta_end": 0.012},
+        {"beta_schedule": "sigmoid"},
         {"num_train_timesteps": 500},
         {"thresholding": True},
         {"variance_type": "learned_range"},
-        {"prediction_type": "sample"},
+        {"prediction_type": "score"},
     ],
 )
 def test_a_config_of_another_process_is_refused(setting):
@@ -248,11 +249,8 @@ def test_cpu_generators_give_the_cpu_images_on_a_gpu():
 
 
 @pytest.mark.network
-@pytest.mark.parametrize(
-    ("kind", "sampler", "options"),
-    [(DDPMScheduler, "ddpm", {}), (DDIMScheduler, "ddim", {"use_clipped_model_output": True})],
-)
-def test_pretrained_cifar10_gives_diffusers_images(kind, sampler, options):
+@pytest.mark.parametrize(("kind", "sampler"), [(DDPMScheduler, "ddpm"), (DDIMScheduler, "ddim")])
+def test_pretrained_cifar10_gives_diffusers_images(kind, sampler):
     pipeline = DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
     theirs = kind.from_config(pipeline.scheduler.config)
     pipeline.scheduler = DVDPScheduler.from_config(pipeline.scheduler.config, sampler=sampler)
@@ -260,7 +258,7 @@ def test_pretrained_cifar10_gives_diffusers_images(kind, sampler, options):
     generator = seeded()
     with torch.no_grad():
         start = torch.randn(1, 3, 32, 32, generator=generator)
-        expected = denoise(planned(theirs, 10), pipeline.unet, start, generator, **options)
+        expected = denoise(planned(theirs, 10), pipeline.unet, start, generator)
     assert expected.std() > 0.1
     assert_close(found, expected / 2 + 0.5, rtol=0, atol=0.1 / 255)
 
@@ -291,9 +289,7 @@ def test_clipping_follows_the_training_data_unless_it_is_set(tmp_path):
     assert denoise(planned(changed, 5), wavy_model, noise(4, 2)).abs().max() > 1
 
 
-@pytest.mark.parametrize(
-    "name", ["FlowMatchEulerDiscrete", "EDMEuler", "ScoreSdeVe", "IPNDM", "CMStochasticIterative"]
-)
+@pytest.mark.parametrize("name", ["ScoreSdeVe", "IPNDM", "CMStochasticIterative"])
 def test_another_kind_of_noise_schedule_is_refused(name, tmp_path):
     theirs = getattr(diffusers, f"{name}Scheduler")()
     with pytest.raises(ValueError, match="no beta_schedule"):
@@ -304,7 +300,7 @@ def test_another_kind_of_noise_schedule_is_refused(name, tmp_path):
 
 
 OTHER_VALUES = {
-    "beta_schedule": "squaredcos_cap_v2",
+    "beta_schedule": "scaled_linear",
     "trained_betas": torch.linspace(1e-4, 0.01, 1000).numpy(),
     "prediction_type": "v_prediction",
     "timestep_spacing": "trailing",
@@ -320,7 +316,6 @@ OTHER_VALUES = {
 @pytest.mark.parametrize("kind", [DDPMScheduler, DDIMScheduler, DPMSolverMultistepScheduler])
 def test_each_field_of_a_config_is_honoured_or_refused(kind):
     sampler = {"sampler": "ddim"} if kind is DDIMScheduler else {}
-    options = {"use_clipped_model_output": True} if kind is DDIMScheduler else {}
     honoured = set()
     for name, parameter in inspect.signature(kind).parameters.items():
         value = parameter.default
@@ -328,17 +323,21 @@ def test_each_field_of_a_config_is_honoured_or_refused(kind):
             value = OTHER_VALUES.get(name, value)
         else:
             value = (not value) if isinstance(value, bool) else type(value)(value / 2)
-        theirs = kind(**{name: value})
+        # ε says nothing of the image in pure noise.
+        v = {"prediction_type": "v_prediction"} if name == "rescale_betas_zero_snr" else {}
+        if v and kind is DPMSolverMultistepScheduler:
+            continue  # It ends at an SNR of 2⁻²⁴, and not at 0.
+        theirs = kind(**{name: value}, **v)
         try:
             ours = DVDPScheduler.from_config(theirs.config, **sampler)
         except ValueError:
             continue
         model = exact_denoiser(ours.process, 4 * image_covariance())
-        expected = denoise(planned(theirs, 10), model, noise(), seeded(), **options)
+        expected = denoise(planned(theirs, 10), model, noise(), seeded())
         found = denoise(planned(ours, 10), model, noise(), seeded())
         assert_close(found, expected, rtol=0, atol=1e-4, msg=lambda text, n=name: f"{n}: {text}")
         honoured.add(name)
-    assert {"prediction_type", "timestep_spacing", "steps_offset"} <= honoured
+    assert {"prediction_type", "timestep_spacing", "steps_offset", "beta_end"} <= honoured
 
 
 def test_an_unknown_field_is_refused_and_a_known_one_can_be_overridden():

@@ -78,7 +78,7 @@ def test_chained_markov_steps_give_the_marginal(points, curve, lambda_min, adapt
         ({"lambda_min": 0}, ValueError, "lambda_min"),
         ({"lambda_min": 1e-200}, ValueError, "lambda_min"),
         ({"lambda_min": float("nan")}, ValueError, "lambda_min"),
-        ({"prediction": "x0"}, ValueError, "eps, v"),
+        ({"prediction": "score"}, ValueError, "eps, v"),
     ],
 )
 def test_bad_options_name_the_cause(options, error, cause):

@@ -191,10 +191,6 @@ def test_a_changed_network_that_was_stored_as_stock_asks_for_the_model(tmp_path,
 @pytest.mark.parametrize(
     ("name", "options", "outcome"),
     [
-        ("FlowMatchEulerDiscrete", {}, "refused"),
-        ("EDMEuler", {}, "refused"),
-        ("DDPM", {"prediction_type": "sample"}, "refused"),
-        ("DPMSolverMultistep", {"use_flow_sigmas": True}, "refused"),
         ("LCM", {}, "refused"),
         ("DDPM", {"beta_schedule": "squaredcos_cap_v2"}, "told"),
         ("DDIM", {"rescale_betas_zero_snr": True}, "told"),

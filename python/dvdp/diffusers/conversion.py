@@ -1,7 +1,6 @@
 """From a run of `dvdp train` to a saved diffusers pipeline."""
 
 import shutil
-from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +9,7 @@ from typing import Any
 from dvdp.diffusers.pipeline import DVDPPipeline
 from dvdp.diffusers.scheduler import DVDPScheduler
 from dvdp.diffusers.unet import DVDPUNet
-from dvdp.runs.diffusers_configs import PREDICTION_TYPES
+from dvdp.runs.diffusers_configs import scheduler_config
 from dvdp.runs.networks import DiffusersUNet, describe_network, own_network
 from dvdp.runs.run import Run, find_checkpoint, load_run
 from dvdp.unet.network import UNet
@@ -52,14 +51,11 @@ def _pipeline_of(run: Run) -> DVDPPipeline:
         assert isinstance(run.model, UNet)
         unet = DVDPUNet.from_unet(run.model, size)
 
-    settings = asdict(run.process)
-    prediction_type = {ours: theirs for theirs, ours in PREDICTION_TYPES.items()}
     scheduler = DVDPScheduler(
-        prediction_type=prediction_type[settings.pop("prediction")],
         sampler=run.config.sampler,
         clip_sample=run.clips,
         sample_size=size,
-        **settings,
+        **scheduler_config(run.process),
     )
     return DVDPPipeline(
         unet,

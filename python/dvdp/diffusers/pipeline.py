@@ -1,4 +1,4 @@
-"""A diffusers pipeline that takes the final size, class labels and an optional VAE."""
+"""A diffusers pipeline that takes the final size, any conditioning and an optional VAE."""
 
 import inspect
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Optional
 
 import torch
 from diffusers import (
-    AutoencoderKL,
     DDPMScheduler,
     DiffusionPipeline,
     ImagePipelineOutput,
@@ -20,6 +19,7 @@ from dvdp.common.config import MOST_AT_ONCE
 from dvdp.diffusers.scheduler import DVDPScheduler, Generators, height_and_width
 from dvdp.diffusers.unet import DVDPUNet
 from dvdp.diffusion import provenance
+from dvdp.diffusion.conditioning import Conditioning, Unconditional, at_stage
 from dvdp.diffusion.denoiser import Model, evaluating, predict, reduction_of
 from dvdp.diffusion.guidance import Guided
 from dvdp.diffusion.loop import denoiser
@@ -31,11 +31,13 @@ from dvdp.runs.diffusers_configs import LatentScaling
 from dvdp.runs.sample_limits import check_count, check_room
 from dvdp_kernels.runtime import is_hooked
 
+OUTPUT_TYPES = ("pil", "np", "pt", "latent")
+
 Labels = int | str | Sequence[int | str | None] | Tensor
 
 
 class DVDPPipeline(DiffusionPipeline):
-    """Sample from a `UNet2DModel` or a `DVDPUNet`, in pixels or in the latents of `vae`.
+    """Sample from one of diffusers' UNets or a `DVDPUNet`, in pixels or in the latents of `vae`.
 
     The default size is the scheduler's `sample_size`, or else the UNet's, taken as the final one.
     `id2label` names the classes, and `null_label` is the label that the UNet learnt as "no class",
@@ -50,7 +52,7 @@ class DVDPPipeline(DiffusionPipeline):
         unet: ModelMixin,
         scheduler: SchedulerMixin,
         # diffusers reads these annotations, and its older releases fail on `X | None`.
-        vae: Optional[AutoencoderKL] = None,  # noqa: UP045
+        vae: Optional[ModelMixin] = None,  # noqa: UP045
         id2label: Optional[dict[str, str]] = None,  # noqa: UP045
         null_label: Optional[int] = None,  # noqa: UP045
         num_inference_steps: int = DEFAULT_STEPS,
@@ -95,24 +97,29 @@ class DVDPPipeline(DiffusionPipeline):
         latents: Tensor | None = None,
         output_type: str = "pil",
         return_dict: bool = True,
+        conditioning: Conditioning | None = None,
+        unconditional: Unconditional | None = None,
+        guidance_interval: tuple[float, float] | None = None,
     ) -> Any:
         """Images of `height` × `width` pixels.
 
         `class_labels` are names or numbers, or None for no class: one for all images, or one for
-        each. `latents` replaces the starting noise, at the smallest size. `output_type` is "pil",
-        "np" or "pt", all in [0, 1], or "latent" for the process's own result.
+        each. `conditioning` holds the UNet's other keywords, and `unconditional` what guidance puts
+        in their place. `latents` replaces the starting noise, at the smallest or the final size.
+        `output_type` is "pil", "np" or "pt", all in [0, 1], or "latent" for the process's result.
         """
-        check_choice("output_type", output_type, ("pil", "np", "pt", "latent"))
-        model, labels = self._model(guidance_scale), self._label_numbers(class_labels)
-        if class_labels is None and guidance_scale != 1:
-            raise ValueError("guidance needs class_labels")
+        check_choice("output_type", output_type, OUTPUT_TYPES)
         if batch_size is None:
-            per_image = (labels, generator, latents)
-            batch_size = max((len(x) for x in per_image if isinstance(x, list | Tensor)), default=1)
+            labels = None if class_labels is None else listed(class_labels)
+            per_image = (labels, generator, latents, *(conditioning or {}).values())
+            lists = (x for x in per_image if isinstance(x, list) or getattr(x, "ndim", 0))
+            batch_size = max(map(len, lists), default=1)  # type: ignore[arg-type]
         check_count("batch_size", batch_size, 1, MOST_AT_ONCE)
-        for name, items in (("class_labels", labels), ("generator", generator)):
-            if isinstance(items, list) and len(items) not in (1, batch_size):
-                raise ValueError(f"{name} has {len(items)} entries for {batch_size} images")
+        if isinstance(generator, list) and len(generator) not in (1, batch_size):
+            raise ValueError(f"generator has {len(generator)} entries for {batch_size} images")
+        model, conditioning = self._conditioned(
+            batch_size, class_labels, guidance_scale, conditioning, unconditional, guidance_interval
+        )
 
         shape = (batch_size, self.unet.config.in_channels, *self._final_size(height, width))
         scheduler = _ours(self.scheduler)
@@ -130,31 +137,60 @@ class DVDPPipeline(DiffusionPipeline):
         dtype = torch.promote_types(self.unet.dtype, torch.float32)
         if latents is None:
             latents = randn_tensor(start, generator, device, dtype)
-        elif latents.shape != start:
-            raise ValueError(f"latents must have shape {start}, got {tuple(latents.shape)}")
-        u = latents.to(device, dtype)
+        elif latents.shape not in (start, shape):
+            raise ValueError(
+                f"latents must have shape {start} or {shape}, got {tuple(latents.shape)}"
+            )
+        sample = latents.to(device, dtype) * scheduler.init_noise_sigma
 
-        timesteps = scheduler.timesteps.tolist()
-        classes = None if labels is None else torch.tensor(labels, device=device).expand(batch_size)
+        timesteps, size = scheduler.timesteps.tolist(), None
         with evaluating(self.unet):
-            denoise = denoiser(model, u, timesteps, {"labels": classes})
             for t in self.progress_bar(timesteps):
-                (u,) = scheduler.step(denoise(u, t), t, u, generator, return_dict=False)
+                u = scheduler.scale_model_input(sample, t)
+                # Labels are the same in every stage.
+                if size is None or (u.shape != size and len(conditioning) > 1):
+                    size, stage = u.shape, (shape[-1] // u.shape[-1]).bit_length() - 1
+                    denoise = denoiser(model, u, timesteps, at_stage(conditioning, size, stage))
+                sample = scheduler.step(denoise(u, t), t, sample, generator, return_dict=False)[0]
+        return self._output(sample, output_type, return_dict)
 
-        images = u if output_type == "latent" else self._images(u, output_type)
-        self.maybe_free_model_hooks()
-        return ImagePipelineOutput(images=images) if return_dict else (images,)
-
-    def _model(self, guidance_scale: float) -> Model:
+    def _conditioned(
+        self,
+        count: int,
+        class_labels: Labels | None = None,
+        guidance_scale: float = 1.0,
+        conditioning: Conditioning | None = None,
+        unconditional: Unconditional | None = None,
+        guidance_interval: tuple[float, float] | None = None,
+    ) -> tuple[Model, Conditioning]:
+        """The model to call for `count` images, and its keywords."""
         model: Model = _Conditional(self.unet, self.config.null_label)
         # The inner UNet has a fast path, but offloading hooks sit on its wrapper.
         if type(self.unet) is DVDPUNet and not is_hooked(self.unet):
             model = self.unet.unet
-        if guidance_scale == 1:
-            return model
-        if self.config.null_label is None:
-            raise ValueError("guidance needs a null_label, and a UNet that was trained with it")
-        return Guided(model, guidance_scale)
+        if guidance_scale != 1:
+            if self.config.null_label is None and not unconditional:
+                raise ValueError(
+                    "guidance needs an unconditional input, or a null_label that the UNet learnt"
+                )
+            if class_labels is None and not unconditional:
+                raise ValueError("guidance needs class_labels, or an unconditional input")
+            model = Guided(model, guidance_scale, unconditional, guidance_interval)
+        labels = self._label_numbers(class_labels)
+        if labels is not None and len(labels) not in (1, count):
+            raise ValueError(f"class_labels has {len(labels)} entries for {count} images")
+
+        def placed(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: placed(item) for name, item in value.items()}
+            if not isinstance(value, Tensor):
+                return value
+            dtype = self.unet.dtype if value.is_floating_point() else None
+            value = value.to(self._execution_device, dtype)
+            return value.expand(count, *value.shape[1:]) if value.shape[:1] == (1,) else value
+
+        classes = None if labels is None else torch.tensor(labels)
+        return model, placed({"labels": classes, **(conditioning or {})})
 
     def _final_size(self, height: int | None, width: int | None) -> tuple[int, ...]:
         """The size at which the process ends: of the images, or of their latents."""
@@ -185,14 +221,17 @@ class DVDPPipeline(DiffusionPipeline):
         classes = ClassNames([names.get(place) for place in range(count)], "pipeline")
         return [null_label if label is None else classes.place_of(label) for label in chosen]
 
-    def _images(self, u: Tensor, output_type: str) -> Any:
-        if self.vae is not None:
-            u = latent_space.decode(self.vae, u)
-        images = (u.float() / 2 + 0.5).clamp(0, 1)
-        if output_type == "pt":
-            return images
-        array = images.permute(0, 2, 3, 1).cpu().numpy()
-        return self.numpy_to_pil(array) if output_type == "pil" else array
+    def _output(self, u: Tensor, output_type: str, return_dict: bool) -> Any:
+        images: Any = u
+        if output_type != "latent":
+            images = u if self.vae is None else latent_space.decode(self.vae, u)
+            images = (images.float() / 2 + 0.5).clamp(0, 1)
+        if output_type in ("np", "pil"):
+            images = images.permute(0, 2, 3, 1).cpu().numpy()
+        if output_type == "pil":
+            images = self.numpy_to_pil(images)
+        self.maybe_free_model_hooks()
+        return ImagePipelineOutput(images=images) if return_dict else (images,)
 
 
 def _ours(scheduler: SchedulerMixin) -> DVDPScheduler:
@@ -216,5 +255,8 @@ class _Conditional:
     def __init__(self, unet: ModelMixin, null_label: int | None) -> None:
         self.unet, self.null_label = unet, null_label
 
-    def __call__(self, u: Tensor, t: Tensor, labels: Tensor | None) -> Tensor:
-        return predict(self.unet, u, t, {"class_labels": labels})
+    def __call__(
+        self, u: Tensor, t: Tensor, labels: Tensor | None = None, **conditioning: Any
+    ) -> Tensor:
+        classes = {} if labels is None else {"class_labels": labels}
+        return predict(self.unet, u, t, classes | conditioning)

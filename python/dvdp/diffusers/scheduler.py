@@ -5,32 +5,29 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
-from diffusers import ConfigMixin, DDPMScheduler, DPMSolverMultistepScheduler, SchedulerMixin
+from diffusers import ConfigMixin, SchedulerMixin
 from diffusers.configuration_utils import register_to_config
-from diffusers.schedulers.scheduling_utils import SchedulerOutput
+from diffusers.schedulers.scheduling_ddpm import DDPMSchedulerOutput
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 import dvdp_kernels as dk
+from dvdp.diffusers.plans import VARIANCE_TYPES, Plan, sample_scale, stock_times
 from dvdp.diffusion.denoiser import Model
 from dvdp.diffusion.process import Process
-from dvdp.diffusion.schedule import TIMESTEPS, check_choice, times_of
-from dvdp.diffusion.solvers import Step, Transition
+from dvdp.diffusion.schedule import COARSE, TIMESTEPS, check_choice
+from dvdp.diffusion.solvers import Step
 from dvdp.runs.diffusers_configs import (
-    BETA_FIELDS,
-    OWN_BETA_SCHEDULE,
-    PREDICTION_TYPES,
+    process_of,
+    scheduler_config,
     scheduler_options,
+    stock_fields,
 )
 
 Generators = torch.Generator | list[torch.Generator] | None
 Size = int | Sequence[int]
-
-VARIANCE_TYPES = {"fixed_small": "posterior", "fixed_large": "forward"}
-
-# Stored with our own options, so that another scheduler can be made from our config.
-_FIXED_SETTINGS = BETA_FIELDS | {"dvdp_format": 1, "thresholding": False, "clip_sample_range": 1.0}
 
 
 def height_and_width(size: Size) -> tuple[int, int]:
@@ -45,18 +42,18 @@ def _key_from(generator: Generators) -> Tensor | None:
 class DVDPScheduler(SchedulerMixin, ConfigMixin):
     """A scheduler whose `step` doubles the sample's sides at each turning point.
 
-    A loop starts from noise of `start_shape(final_shape)`. `step` refuses one that would end at a
-    size that nobody chose, there or as `sample_size`. Timesteps run from 0 to 999, as in diffusers.
+    A loop starts from noise of `start_shape(final_shape)`, or of the final shape if it calls
+    `scale_model_input`. `step` refuses one that would end at a size that nobody chose.
+    Timesteps are the network's: 0 to 999, or floats for flow matching and EDM.
     """
 
     order = 1
-    init_noise_sigma = 1.0
 
     @register_to_config
     def __init__(
         self,
         turning_points: Sequence[int] = (300, 600),
-        prediction_type: str = "epsilon",
+        prediction_type: str | None = None,
         attenuation: str = "exp",
         lambda_min: float = 0.01,
         noise_adaptation: bool = True,
@@ -69,28 +66,40 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
         timestep_spacing: str = "trailing",
         num_train_timesteps: int = TIMESTEPS,
         steps_offset: int = 0,
+        noise_schedule: str | Sequence[float] = "linear",
+        beta_start: float | None = None,
+        beta_end: float | None = None,
+        rescale_betas_zero_snr: bool = False,
+        shift: float | None = None,
+        sigma_min: float | None = None,
+        sigma_max: float | None = None,
+        sigma_data: float | None = None,
+        rho: float | None = None,
+        time_distribution: str = "uniform",
+        time_mean: float | None = None,
+        time_std: float | None = None,
+        set_alpha_to_one: bool = True,
+        like_diffusers: bool = True,
     ) -> None:
-        check_choice("prediction_type", prediction_type, PREDICTION_TYPES)
         check_choice("variance_type", variance_type, VARIANCE_TYPES)
         if num_train_timesteps != TIMESTEPS:
             raise ValueError(f"num_train_timesteps must be {TIMESTEPS}, got {num_train_timesteps}")
-        prediction = PREDICTION_TYPES[prediction_type]
-        self.process = Process(
-            turning_points, prediction, attenuation, lambda_min, noise_adaptation
-        )
-        if timestep_spacing != "trailing" and (self.process.turning_points or grid != "uniform"):
-            raise ValueError("with turning points or a grid, timestep_spacing must be 'trailing'")
+        self.process = process_of(self.config)
+        own_grid = self.process.turning_points or self.process.schedule.base.continuous
+        if timestep_spacing != "trailing" and (own_grid or grid != "uniform"):
+            raise ValueError(
+                "with turning points, a grid, a flow or EDM, timestep_spacing must be 'trailing'"
+            )
         if sample_size is not None:
             self.process.check_shape((1, *height_and_width(sample_size)))
         # Other schedulers would put their own defaults in the place of those listed as ours.
-        self.register_to_config(_use_default_values=[], **_FIXED_SETTINGS)
-        self.register_to_config(turning_points=list(self.process.turning_points))
-        if self.process.turning_points:
-            self.register_to_config(beta_schedule=OWN_BETA_SCHEDULE)
+        settled = scheduler_config(self.process) | {"like_diffusers": like_diffusers}
+        self.register_to_config(_use_default_values=[], **settled, **stock_fields(self.process))
         self._default_clip: bool | None = None
         if clip_sample is None:
             self._set_default_clip(True)
         self._final_sizes: set[tuple[int, ...]] = set()
+        self._start_sizes: set[tuple[int, ...]] = set()
         self.set_timesteps()
 
     @classmethod
@@ -120,75 +129,108 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
     def __len__(self) -> int:
         return TIMESTEPS
 
+    @cached_property
+    def alphas_cumprod(self) -> Tensor:
+        """For each of the 1000 times, the signal's share of the variance, in the coarse band."""
+        schedule = self.process.schedule
+        level = schedule.at(schedule.stage_at[1:], np.arange(1, TIMESTEPS + 1))
+        return torch.from_numpy(1 / (1 + (level.b / level.a)[:, COARSE] ** 2)).float()
+
+    @property
+    def init_noise_sigma(self) -> float:
+        self._noise_is_a_pipelines = True  # Stock pipelines ask when they make full-size noise.
+        if self.process.noise_schedule != "edm":
+            return 1.0
+        return float(np.hypot(self.process.schedule.noise[-1, TIMESTEPS, COARSE], 1))
+
     def start_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the noise that grows into images of `shape`."""
         self.process.check_shape(shape)
+        start = self.process.stage_shape(shape, self.process.stages - 1)
         self._final_sizes.add(tuple(shape[-2:]))
-        return self.process.stage_shape(shape, self.process.stages - 1)
+        self._start_sizes.add(start[-2:])
+        return start
 
-    def scale_model_input(self, sample: Tensor, timestep: Tensor | int | None = None) -> Tensor:
-        return sample
+    def scale_model_input(self, sample: Tensor, timestep: Tensor | float | None = None) -> Tensor:
+        """The network's input. Starting noise of the final size is brought to the smallest."""
+        self._scaled = True
+        if timestep is not None and self._is_full_size_noise(sample, timestep):
+            self.process.check_shape(sample.shape)
+            sample = dk.downsample(sample, self.process.stages - 1)
+        return self._rescaled(sample, timestep, -1)
 
     def set_timesteps(
         self,
         num_inference_steps: int | None = None,
         device: torch.device | str | None = None,
-        timesteps: Sequence[int] | Tensor | None = None,
+        timesteps: Sequence[float] | Tensor | None = None,
+        sigmas: Sequence[float] | None = None,
     ) -> None:
-        """Plan that many network calls, or calls at `timesteps`, and forget any earlier run."""
-        if timesteps is not None and num_inference_steps is not None:
-            raise ValueError("pass num_inference_steps or timesteps, not both")
+        """Plan that many network calls, or calls at `timesteps`, and forget any earlier run.
+
+        A flow also takes `sigmas`: its shares of noise, before the shift.
+        """
+        given = [x for x in (num_inference_steps, timesteps, sigmas) if x is not None]
+        if len(given) > 1:
+            raise ValueError("pass num_inference_steps or else timesteps or sigmas, not both")
+        if sigmas is not None and self.process.noise_schedule != "flow":
+            raise ValueError("only a flow takes sigmas: pass num_inference_steps or timesteps")
         self._settle_clip()
-        config = self.config
-        if config.timestep_spacing != "trailing" and 0 < (num_inference_steps or 0) < TIMESTEPS:
-            # Each of diffusers' samplers spaces its steps in its own way.
-            solver = config.sampler.startswith("dpm++")
-            stock = (DPMSolverMultistepScheduler if solver else DDPMScheduler)(
-                timestep_spacing=config.timestep_spacing, steps_offset=config.steps_offset
-            )
-            stock.set_timesteps(num_inference_steps)
-            timesteps = stock.timesteps
-        moves = self.process.plan(
-            config.sampler,
-            num_inference_steps if timesteps is None else times_of(timesteps).tolist(),
-            grid=config.grid,
-            eta=config.eta,
-            # A DDPM config keeps its variance_type when only the sampler is changed.
-            variance=VARIANCE_TYPES[config.variance_type]
-            if config.sampler == "ddpm"
-            else "posterior",
-            clip=config.clip_sample,
+        times: Any = num_inference_steps
+        if timesteps is not None:
+            times = self.process.schedule.time_of(timesteps).tolist()
+        elif sigmas is not None:
+            times = [round(float(sigma) * TIMESTEPS, 4) for sigma in sigmas]
+        elif num_inference_steps is not None:
+            times = stock_times(self.process, self.config, num_inference_steps) or times
+        self._planning = self.process, self.config, times, num_inference_steps
+        plan = Plan(*self._planning)
+        self._plans = {(0.0, False): plan}
+        self._history: tuple[float, Tensor] | None = (
+            None  # the time it is meant for, and the signal
         )
-        self._steps = {move.t - 1: move for move in moves if isinstance(move, Step)}
-        self._transitions = {move.t: move for move in moves if isinstance(move, Transition)}
-        self._history: tuple[int, Tensor] | None = None  # the time it is meant for, and the signal
-        self.timesteps = torch.tensor(list(self._steps), device=device)
-        self.num_inference_steps = len(self._steps)
+        self._noise: Tensor | None = None  # that the run started from, if of the final size
+        self._scaled = self._noised = self._noise_is_a_pipelines = False
+        self.timesteps = torch.tensor(list(plan.steps), device=device)
+        self.num_inference_steps = len(plan.steps)
 
     def step(
         self,
         model_output: Tensor,
-        timestep: Tensor | int,
+        timestep: Tensor | float,
         sample: Tensor,
         generator: Generators = None,
         return_dict: bool = True,
         variance_noise: Tensor | None = None,
-    ) -> SchedulerOutput | tuple[Tensor]:
+        eta: float = 0.0,
+        use_clipped_model_output: bool = False,
+    ) -> DDPMSchedulerOutput | tuple[Tensor, Tensor]:
         """One reverse step, and the transition too if it lands on a turning point.
 
         `variance_noise` replaces the noise of the step, not that of a transition.
+        `pred_original_sample` is the estimate of the images, averaged down to this stage's size.
         """
-        step = self._steps.get(int(timestep))
-        if step is None:
-            raise ValueError(f"timestep {int(timestep)} is not among those of set_timesteps")
-        self._check_size(sample, step.stage)
+        options = eta, use_clipped_model_output
+        if options not in self._plans:
+            self._plans[options] = Plan(*self._planning, *options)
+        plan = self._plans[options]
+        step = plan.step_at(timestep)
+        if self.process.noise_schedule == "edm" and not self._scaled:
+            raise ValueError("with EDM, the network's input must come from scale_model_input")
         if isinstance(generator, list) and len(generator) == 1:
             generator = generator[0]
         if isinstance(generator, list) and len(generator) != len(sample):
             raise ValueError(f"got {len(generator)} generators for {len(sample)} samples")
+        if step is plan.first:
+            sample = self._start(sample, model_output, step)
+        self._check_size(sample, step.stage)
 
         history = None
-        if self._history and self._history[0] == step.t and self._history[1].shape == sample.shape:
+        if plan.reads_output_twice:
+            history = model_output
+        elif (
+            self._history and self._history[0] == step.t and self._history[1].shape == sample.shape
+        ):
             history = self._history[1]
         noise, key = variance_noise, None
         if step.noise_gain is not None and noise is None:
@@ -197,12 +239,18 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
             else:  # Slower, but then a generator gives the images that it gives in diffusers.
                 noise = randn_tensor(sample.shape, generator, sample.device, sample.dtype)
         result, signal = step.apply(sample, model_output, history, noise=noise, key=key)
-        self._history = None if signal is None else (step.s, signal)
+        assert signal is not None
+        self._history = step.s, signal
 
-        if transition := self._transitions.get(step.s):
-            result = transition.apply(result, key=_key_from(generator))
-        result = result.to(sample.dtype)
-        return SchedulerOutput(prev_sample=result) if return_dict else (result,)
+        if transition := plan.transitions.get(step.s):
+            if self._noise is None:
+                result = transition.apply(result, key=_key_from(generator))
+            else:
+                result = transition.apply(
+                    result, noise=dk.downsample(self._noise, transition.stage)
+                )
+        results = result.to(sample.dtype), plan.image_of(signal, step).to(sample.dtype)
+        return DDPMSchedulerOutput(*results) if return_dict else results
 
     def draw_timesteps(
         self,
@@ -211,25 +259,64 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
         device: torch.device | str | None = None,
     ) -> Tensor:
         """Training timesteps that share a stage, as `add_noise` needs."""
-        return self.process.draw_times(batch_size, generator=generator, device=device)[0] - 1
+        t, _ = self.process.draw_times(batch_size, generator=generator, device=device)
+        return self.process.network_time(t)
 
-    def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor | int) -> Tensor:
-        """The network's input, at the size of the timesteps' stage.
+    def add_noise(
+        self, original_samples: Tensor, noise: Tensor, timesteps: Tensor | float
+    ) -> Tensor:
+        """The noisy sample, at the size of the timesteps' stage.
 
         `noise` has that size, or that of `original_samples`.
         """
-        noisy, _ = self.process.diffuse(original_samples, times_of(timesteps), noise=noise)
+        noisy, _ = self._diffuse(self.process, original_samples, noise, timesteps)
+        self._noised = True
         if (size := tuple(original_samples.shape[-2:])) not in self._final_sizes:
             self._final_sizes.add(size)
             self._settle_clip()
-        return noisy.to(original_samples.dtype)
+        return self._rescaled(noisy, timesteps, 1).to(original_samples.dtype)
 
-    def get_target(self, sample: Tensor, noise: Tensor, timesteps: Tensor | int) -> Tensor:
+    def scale_noise(self, sample: Tensor, timestep: Tensor | float, noise: Tensor) -> Tensor:
+        """`add_noise`, as the schedulers of flow matching call it."""
+        return self.add_noise(sample, noise, timestep)
+
+    def get_target(self, sample: Tensor, noise: Tensor, timesteps: Tensor | float) -> Tensor:
         """What the network should predict for `add_noise` of the same arguments."""
-        return self.process.diffuse(sample, times_of(timesteps), noise=noise)[1]
+        return self._diffuse(self.process, sample, noise, timesteps)[1]
 
-    def get_velocity(self, sample: Tensor, noise: Tensor, timesteps: Tensor | int) -> Tensor:
-        return self._v_process.diffuse(sample, times_of(timesteps), noise=noise)[1]
+    def get_velocity(self, sample: Tensor, noise: Tensor, timesteps: Tensor | float) -> Tensor:
+        return self._diffuse(self._v_process, sample, noise, timesteps)[1]
+
+    @staticmethod
+    def _diffuse(process: Process, sample: Tensor, noise: Tensor, timesteps: Any) -> Any:
+        return process.diffuse(sample, process.schedule.time_of(timesteps), noise=noise)
+
+    def _rescaled(self, x: Tensor, timesteps: Any, power: int) -> Tensor:
+        """From the network's input to a loop's sample, or back."""
+        if self.process.noise_schedule != "edm":
+            return x
+        t = self.process.schedule.time_of(timesteps).flatten()
+        scale = sample_scale(self.process, self.process.stage_of(float(t[0])), t.numpy())
+        return x * torch.from_numpy(scale**power).to(x).view(-1, *(1,) * (x.dim() - 1))
+
+    def _is_full_size_noise(self, sample: Tensor, timestep: Tensor | float) -> bool:
+        if self.process.stages == 1 or self._noised or sample.shape[-2:] in self._start_sizes:
+            return False
+        chosen = self.config.sample_size
+        chosen = self._final_sizes if chosen is None else {height_and_width(chosen)}
+        end = tuple(side << self.process.stages - 1 for side in sample.shape[-2:])
+        if end in chosen and not self._noise_is_a_pipelines:
+            return False
+        return bool((torch.as_tensor(timestep).cpu() == self._plans[0, False].first.timestep).all())
+
+    def _start(self, sample: Tensor, model_output: Tensor, step: Step) -> Tensor:
+        """Noise of the final size gives the first state, and later the detail of each stage."""
+        self._noise = None
+        if step.stage and model_output.shape == self.process.stage_shape(sample.shape, step.stage):
+            self._final_sizes.add(tuple(sample.shape[-2:]))
+            self._noise = sample / self.init_noise_sigma
+            return dk.downsample(sample, step.stage)
+        return sample
 
     @cached_property
     def _v_process(self) -> Process:
@@ -263,6 +350,7 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
             start = self.process.stage_shape(final, self.process.stages - 1)
             raise ValueError(
                 f"a sample of size {tuple(sample.shape[-2:])} in stage {stage} would not end at "
-                f"the scheduler's sample_size {final}: start from noise of size {start}. "
+                f"the scheduler's sample_size {final}: unset that, or start from noise of size "
+                f"{start}. "
                 "DVDPPipeline does; DDPMPipeline starts at unet.config.sample_size"
             )

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 import dvdp_kernels as dk
+from dvdp.diffusion.conditioning import at_stage
 from dvdp.diffusion.denoiser import Model, evaluating, predict, reduction_of
+from dvdp.diffusion.predictions import image_gains, is_blind
 from dvdp.diffusion.process import Process
-from dvdp.diffusion.schedule import COARSE, DETAIL, TIMESTEPS, Schedule, Table, check_choice
+from dvdp.diffusion.schedule import COARSE, DETAIL, TIMESTEPS, Level, Schedule, Table, check_choice
 from dvdp.diffusion.solvers import VARIANCES, time_grid
 
 _HALF_BIN = 1 / 255
@@ -77,19 +79,22 @@ def variational_bound(
     images = images.to(torch.promote_types(images.dtype, torch.float32))
     schedule, last, size = process.schedule, process.stages - 1, images[0].numel()
     # The terms change fastest near t = 0, where a quadratic grid is finest.
-    edges = sorted({*time_grid(schedule, steps, "quadratic"), 1} - {0})
+    edges = sorted({*map(round, time_grid(schedule, steps, "quadratic")), 1} - {0})
     keys = [dk.noise_key(seed, step=number, first=first) for number in range(len(edges))]
     entropies = ([seed % 2**64, first + i] for i in range(len(images)))
     draws = np.stack([np.random.default_rng(entropy).random(len(edges)) for entropy in entropies])
     weights, constants = _step_terms(schedule, variance)
-    # A v error is an ε error once it is multiplied by this.
-    to_eps = schedule.peak[:, None, None] * schedule.signal / schedule.norm
-    to_eps = to_eps if process.prediction == "v" else np.ones_like(to_eps)
+    energies = band_energies(images, last).cpu().numpy()
 
     def error_at(times: np.ndarray, stage: int, number: int) -> Tensor:
         t = torch.from_numpy(times).to(images.device)
         u, target = process.diffuse(images, t, stage=stage, key=keys[number])
-        return target - predict(model, u, t - 1, conditioning)
+        given = at_stage(conditioning, u.shape, stage)
+        return target - predict(model, u, process.network_time(t), given)
+
+    def to_image(level: Level) -> Table:
+        """Turns an error of the target into one of Dᵏx₀."""
+        return -level.peak * image_gains(process.prediction, level)[1]  # type: ignore[no-any-return]
 
     stages = np.zeros((len(images), process.stages))
     with evaluating(model):
@@ -98,18 +103,19 @@ def variational_bound(
             t = low + 1 + (draws[:, number] * (high - low)).astype(np.int64)
             # The last stage treats its bands alike, and may have odd sides.
             errors = band_energies(error_at(t, stage, number), int(stage < last)).cpu().numpy()
-            terms = weights[stage, t] * to_eps[stage, t] ** 2
-            stages[:, stage] += (high - low) * (terms[:, : errors.shape[1]] * errors).sum(1)
+            level, bands = schedule.at(stage, t), errors.shape[1]
+            errors = errors * to_image(level)[:, :bands] ** 2
+            errors = np.where(is_blind(process.prediction, level)[:, :1], energies[:, -1:], errors)
+            stages[:, stage] += (high - low) * (weights[stage, t, :bands] * errors).sum(1)
         miss = error_at(np.ones(len(images), np.int64), 0, 0)
     for stage, (low, high) in enumerate(pairwise(schedule.bounds)):
         shares = np.array([0.75, 0.25]) * size / 4**stage
         stages[:, stage] += constants[stage, max(low, 1) + 1 : high + 1].sum(0) @ shares
 
-    detail, coarse = map(float, to_eps[0, 1] * schedule.noise[0, 1] / schedule.signal[0, 1])
+    detail, coarse = map(float, to_image(schedule.at(0, 1)))
     miss = dk.subspace_update(miss, (detail, coarse)) if last else miss * coarse
     decoder = _decoder_nats(images, miss, float(schedule.noise[0, 1, COARSE]), discrete)
 
-    energies = band_energies(images, last).cpu().numpy()
     norm, noise = (table[last, TIMESTEPS, COARSE] for table in (schedule.norm, schedule.noise))
     prior = energies[:, last] / norm**2 / 2 + size / 4**last * _mismatch((noise / norm) ** 2)
     nats = prior, stages, discarded_nats(schedule, energies), decoder.cpu().numpy()
@@ -122,11 +128,11 @@ def _mismatch(ratio: Any) -> Any:
 
 
 def _step_terms(schedule: Schedule, variance: str) -> tuple[Table, Table]:
-    """`[stage, t, band]`: a step's KL is the first times ‖ε − ε̂‖², plus the second per value."""
+    """`[stage, t, band]`: a step's KL is the first × Dᵏx₀'s squared error, plus the second each."""
     snr = (schedule.signal[:, 1:] / schedule.noise[:, 1:]) ** 2
     spread = (schedule.noise[:, 1:] / schedule.norm[:, 1:]) ** 2
     ratio = spread[:, :-1] / spread[:, 1:] if variance == "forward" else np.ones_like(snr[:, 1:])
-    weights = ratio * (snr[:, :-1] / snr[:, 1:] - 1) / 2
+    weights = ratio * (snr[:, :-1] - snr[:, 1:]) / 2
     from_two = (0, 0), (2, 0), (0, 0)
     return np.pad(weights, from_two), np.pad(_mismatch(ratio), from_two)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import dvdp_kernels as dk
 from dvdp.common import cuda_graphs
+from dvdp.diffusion.conditioning import at_stage
 from dvdp.diffusion.denoiser import Denoiser, Model, evaluating, fast_path_of, predict
 from dvdp.diffusion.guidance import Guided
 from dvdp.diffusion.solvers import Move, Step
@@ -51,7 +52,12 @@ def denoiser(
 ) -> Denoiser:
     """`model` as a function of the state and one of `timesteps`, for a trajectory from `u`."""
     network, guidance, labels = model, None, conditioning.get("labels")
-    if type(model) is Guided and not runtime.is_hooked(model) and labels is not None:
+    if type(model) is Guided and model.interval is not None and not runtime.is_hooked(model):
+        always = Guided(model.model, model.scale, model.unconditional)
+        inside, outside = (denoiser(m, u, timesteps, conditioning) for m in (always, model.model))
+        return lambda u, t: (inside if model.applies(t) else outside)(u, t)
+    by_label = type(model) is Guided and not model.unconditional and labels is not None
+    if by_label and not runtime.is_hooked(model):
         network, guidance = model.model, _Guidance(model.scale, model.null_label)
     if (
         conditioning.keys() <= {"labels"}
@@ -108,17 +114,20 @@ def run(
     callback: Callable[[SamplingState], object] | None = None,
 ) -> Tensor:
     """Take the state `u` through `moves`: one launch of our kernels each, and no host read."""
-    timesteps = [move.t - 1 for move in moves if isinstance(move, Step)]
+    timesteps = [move.timestep for move in moves if isinstance(move, Step)]
     done, steps = 0, len(timesteps)
     history = None
     with evaluating(model):
-        if callback is None or isinstance(callback, watcher):
-            denoise = denoiser(model, u, timesteps, conditioning)
-        else:
-            denoise = _of_a_changing(model, u, conditioning)
+        stage = None
         for move, move_key in zip(moves, _move_keys(key), strict=False):
             if isinstance(move, Step):
-                u, history = move.apply(u, denoise(u, move.t - 1), history, key=move_key)
+                if stage is None or (move.stage != stage and conditioning.keys() - {"labels"}):
+                    stage, given = move.stage, at_stage(conditioning, u.shape, move.stage)
+                    if callback is None or isinstance(callback, watcher):
+                        denoise = denoiser(model, u, timesteps, given)
+                    else:
+                        denoise = _of_a_changing(model, u, given)
+                u, history = move.apply(u, denoise(u, move.timestep), history, key=move_key)
                 t, done = move.s, done + 1
             else:
                 u, t = move.apply(u, key=move_key), move.t

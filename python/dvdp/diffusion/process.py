@@ -1,8 +1,9 @@
 """The diffusion process: its loss and its samplers, for any network."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import dvdp_kernels as dk
-from dvdp.diffusion import loop, provenance, solvers
+from dvdp.diffusion import loop, noise_schedules, provenance, solvers, weighting
+from dvdp.diffusion.conditioning import Unconditional, at_stage, drop_conditioning
 from dvdp.diffusion.denoiser import (
     Model,
     device_of,
@@ -20,12 +22,23 @@ from dvdp.diffusion.denoiser import (
     reduction_of,
     take_rows,
 )
-from dvdp.diffusion.guidance import drop_labels
-from dvdp.diffusion.schedule import TIMESTEPS, Schedule, as_integers, check_choice
-from dvdp.diffusion.wrappers import Prepared
+from dvdp.diffusion.predictions import PREDICTIONS, target_gains
+from dvdp.diffusion.schedule import TIMESTEPS, Schedule, Table, as_integers, check_choice
+from dvdp.diffusion.wrappers import Prepared, layers_of, null_label_of
 from dvdp_kernels import runtime
 
-PREDICTIONS = ("eps", "v")
+LABEL_DROPOUT = 0.1
+# For a setting that is a choice, the parameters that only some of its values have.
+_PARAMETERS = {
+    "noise_schedule": {
+        ("beta_start", "beta_end"): ("linear", "scaled_linear"),
+        ("zero_terminal_snr",): ("linear", "scaled_linear", "cosine", "a table"),
+        ("shift",): ("flow",),
+        ("sigma_min", "sigma_max", "sigma_data", "rho"): ("edm",),
+    },
+    "loss_weight": {("snr_gamma",): ("min_snr",), ("sigmoid_bias",): ("sigmoid",)},
+    "time_distribution": {("time_mean", "time_std"): ("logit_normal", "lognormal")},
+}
 
 Seed = int | torch.Generator | Sequence[int] | Sequence[torch.Generator]
 
@@ -38,34 +51,82 @@ class _Use:
     by_hand: bool = False  # `diffuse` has served a loss of the user's, for whichever network
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Process:
     """A diffusion process whose images halve their sides at each of `turning_points`.
 
-    Time `t` runs from 1 (almost clean) to 1000 (noise), and the network is given `t - 1`.
-    Without turning points this is plain DDPM. docs/method.md has the mathematics.
+    Time `t` runs from 1 (almost clean) to 1000 (noise), and the network is given
+    `network_time(t)`. Without turning points this is plain diffusion. docs/process.md describes
+    the settings, and docs/method.md has the mathematics.
     """
 
     turning_points: Sequence[int] = (300, 600)
-    prediction: str = "eps"
+    prediction: str = None  # type: ignore[assignment]  # becomes the schedule's usual one
     attenuation: str = "exp"
     lambda_min: float = 0.01
     noise_adaptation: bool = True
+    noise_schedule: str | Sequence[float] = "linear"  # a name, or a table of betas
+    beta_start: float | None = None
+    beta_end: float | None = None
+    zero_terminal_snr: bool = False
+    shift: float = 1.0
+    sigma_min: float = 0.002
+    sigma_max: float = 80.0
+    sigma_data: float = 0.5
+    rho: float = 7.0
+    loss_weight: str = "uniform"
+    snr_gamma: float = 5.0
+    sigmoid_bias: float = 0.0
+    time_distribution: str = "uniform"
+    time_mean: float | None = None
+    time_std: float | None = None
     _use: ClassVar[_Use]  # each object's own, but no part of its value
 
     def __post_init__(self) -> None:
-        check_choice("prediction", self.prediction, PREDICTIONS)
+        if isinstance(self.noise_schedule, str):
+            check_choice("noise_schedule", self.noise_schedule, noise_schedules.NOISE_SCHEDULES)
+        else:
+            object.__setattr__(
+                self, "noise_schedule", noise_schedules.as_betas(self.noise_schedule)
+            )
+        check_choice("loss_weight", self.loss_weight, weighting.LOSS_WEIGHTS)
+        check_choice("time_distribution", self.time_distribution, weighting.TIME_DISTRIBUTIONS)
+        self._check_parameters()
         object.__setattr__(self, "turning_points", self.schedule.bounds[1:-1])
-        self._training_gains(torch.device("cpu"), torch.float32)  # so that no trace builds them
+        if self.prediction is None:
+            usual = "v" if self.schedule.ends_in_pure_noise else "eps"
+            own = self.schedule.base.continuous  # flow and edm have predictions of their names
+            object.__setattr__(self, "prediction", self.noise_schedule if own else usual)
+        check_choice("prediction", self.prediction, PREDICTIONS)
+        self._training_table(torch.device("cpu"), torch.float32)  # so that no trace builds it
         object.__setattr__(self, "_use", _Use())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), astuple(self)  # without the tables, which may be on a GPU
 
+    def __repr__(self) -> str:
+        shown = []
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value != field.default or field.name == "turning_points":
+                table = field.name == "noise_schedule" and isinstance(value, tuple)
+                shown.append(f"{field.name}={f'({value[0]}, …)' if table else repr(value)}")
+        return f"Process({', '.join(shown)})"
+
     @cached_property
     def schedule(self) -> Schedule:
+        kind = self.noise_schedule
+        base: noise_schedules.NoiseSchedule
+        if kind == "flow":
+            base = noise_schedules.Flow(self.shift)
+        elif kind == "edm":
+            base = noise_schedules.EDM(self.sigma_min, self.sigma_max, self.sigma_data, self.rho)
+        else:
+            if isinstance(kind, str):
+                kind = noise_schedules.betas_of(kind, self.beta_start, self.beta_end)
+            base = noise_schedules.Betas(tuple(kind), self.zero_terminal_snr)
         return Schedule(
-            self.turning_points, self.attenuation, self.lambda_min, self.noise_adaptation
+            base, self.turning_points, self.attenuation, self.lambda_min, self.noise_adaptation
         )
 
     @property
@@ -73,13 +134,18 @@ class Process:
         """The number of resolutions. Stage 0 is the full size, and stage k is 1/2ᵏ of it."""
         return len(self.turning_points) + 1
 
-    def stage_of(self, t: int) -> int:
-        if not 1 <= t <= TIMESTEPS:
+    def stage_of(self, t: float) -> int:
+        if not 0 < t <= TIMESTEPS:
             raise ValueError(
                 f"t must be between 1 and {TIMESTEPS}, which the network and other libraries count "
                 f"as timesteps 0 to {TIMESTEPS - 1}; got t = {t}, or timestep {t - 1}"
             )
-        return int(self.schedule.stage_at[t])
+        return int(self.schedule.stage_at[math.ceil(t)])
+
+    def network_time(self, t: Tensor | float) -> Tensor:
+        """What the network is given at times `t`: `t - 1`, or a float for "flow" and "edm"."""
+        t, base = torch.as_tensor(t), self.schedule.base
+        return base.timestep(t.float() if base.continuous else t)
 
     def check_shape(self, shape: Sequence[int], reduction: int = 1) -> None:
         """Refuse a batch of images that a network with this `reduction` could not take through."""
@@ -157,13 +223,18 @@ class Process:
         generator: torch.Generator | None = None,
         device: torch.device | str | None = None,
     ) -> tuple[Tensor, int]:
-        """Training times, uniform within one stage, and that stage: uniform too, unless given."""
+        """Training times, all within one stage, and that stage: drawn uniformly, unless given."""
         source = device if generator is None else generator.device
         if stage is None:
             host = "cpu" if generator is None else source
             stage = int(torch.randint(self.stages, (), generator=generator, device=host))
         low, high = self._stage_range(stage)
-        t = torch.randint(low, high + 1, (count,), generator=generator, device=source)
+        if self.time_distribution == "uniform":
+            t = torch.randint(low, high + 1, (count,), generator=generator, device=source)
+        else:
+            draws = torch.rand(count, generator=generator, device=source, dtype=torch.float32)
+            odds = self._training_table(draws.device, draws.dtype)[-1, 0, low : high + 1]
+            t = low + torch.searchsorted(odds, draws, right=True)
         return t.to(device), operator.index(stage)
 
     def loss(
@@ -178,14 +249,16 @@ class Process:
         key: Tensor | None = None,
         reduction: str = "mean",
         label_dropout: float | None = None,
+        unconditional: Unconditional | None = None,
         **conditioning: Any,
     ) -> Tensor:
-        """The mean squared error of `model(u, t - 1, **conditioning)` on images in [-1, 1].
+        """The mean squared error of `model(u, timestep, **conditioning)` on images in [-1, 1].
 
         By default the batch shares one stage, drawn uniformly. With `stage` given, shapes are
         static and nothing is read back from the device. A `t` that spans several stages costs one
         network call for each. `reduction="none"` gives one loss per image. `label_dropout` is the
-        share of `labels` that become the model's `null_label`: 0.1 in training, and else none.
+        share of images whose `labels` become the model's `null_label`, and whose other conditioning
+        becomes that in `unconditional`: 0.1 in training, and else none.
         """
         check_choice("reduction", reduction, ("mean", "none"))
         self._check_images(images, reduction_of(model))
@@ -202,24 +275,30 @@ class Process:
             t, stages = self._checked_times(t, stage, images)
         if generator is not None and noise is None and key is None:
             key = dk.noise_key(generator)
-        labels = conditioning.get("labels")
-        labels = drop_labels(model, labels, len(images), label_dropout, generator)
-        if labels is not None:
-            conditioning["labels"] = labels
+        rate = _dropout_rate(model, conditioning, unconditional, label_dropout)
+        conditioning = drop_conditioning(
+            model, conditioning, len(images), rate, unconditional, generator
+        )
+
+        def errors_of(u: Tensor, target: Tensor, t: Tensor, stage: int, given: Any) -> Tensor:
+            output = predict(model, u, self.network_time(t), at_stage(given, u.shape, stage))
+            return self._squared_error(output, target, t, stage)
 
         if len(stages) == 1:
             u, target = self._diffuse(images, t, stages[0], noise, key)
-            errors = _squared_error(predict(model, u, t - 1, conditioning), target)
+            errors = errors_of(u, target, t, stages[0], conditioning)
             return errors.mean() if reduction == "mean" else errors.flatten(1).mean(1)
 
         losses, order = [], []
         for stage in stages:
             low, high = self._stage_range(stage)
-            rows = ((low <= t) & (t <= high)).nonzero().flatten()
+            rows = ((low - 1 < t) & (t <= high)).nonzero().flatten()
             # Noising the whole batch is cheap, and keeps each image's noise that of its position.
             u, target = self._diffuse(images, t, stage, noise, key)
-            output = predict(model, u[rows], t[rows] - 1, take_rows(conditioning, rows, len(t)))
-            losses.append(_squared_error(output, target[rows]).flatten(1).mean(1))
+            given = take_rows(conditioning, rows, len(t))
+            losses.append(
+                errors_of(u[rows], target[rows], t[rows], stage, given).flatten(1).mean(1)
+            )
             order.append(rows)
         per_image = torch.cat(losses)[torch.cat(order).argsort()]
         return per_image.mean() if reduction == "mean" else per_image
@@ -227,7 +306,7 @@ class Process:
     def plan(
         self,
         sampler: str = solvers.DEFAULT_SAMPLER,
-        steps: int | Sequence[int] | None = None,
+        steps: int | Sequence[float] | None = None,
         *,
         grid: str = "uniform",
         eta: float = 0.0,
@@ -247,7 +326,7 @@ class Process:
         shape: Sequence[int],
         *,
         sampler: str = solvers.DEFAULT_SAMPLER,
-        steps: int | Sequence[int] | None = None,
+        steps: int | Sequence[float] | None = None,
         seed: Seed | None = None,
         first: int = 0,
         clip: bool | None = None,
@@ -292,7 +371,19 @@ class Process:
     def _settings(self) -> tuple[Any, ...]:
         """Those that matter: without turning points, nothing fades or adapts."""
         fading = self.attenuation, self.lambda_min, self.noise_adaptation
-        return self.turning_points, self.prediction, *(fading if self.turning_points else ())
+        fading = fading if self.turning_points else ()  # type: ignore[assignment]
+        return self.schedule.base, self.turning_points, self.prediction, fading
+
+    def _check_parameters(self) -> None:
+        for setting, groups in _PARAMETERS.items():
+            choice = getattr(self, setting)
+            choice = choice if isinstance(choice, str) else "a table"
+            for names, owners in groups.items():
+                for name in names:
+                    if choice not in owners and getattr(self, name) != getattr(Process, name):
+                        raise ValueError(
+                            f"{name} belongs to the {setting} {' or '.join(owners)}, not {choice}"
+                        )
 
     def _measure(self, images: Tensor, *, may_wait: bool = False) -> provenance.Extremes | None:
         # A GPU is waited for once, so that wrong data is refused before it is trained on.
@@ -320,7 +411,7 @@ class Process:
     ) -> tuple[Tensor, list[int]]:
         """One time for each image, on its device, and the stages that they lie in."""
         t = torch.as_tensor(t)
-        if t.is_floating_point():
+        if t.is_floating_point() and not self.schedule.base.continuous:
             raise TypeError(f"t must hold integers, got {t.dtype}")
         if t.shape not in ((), (1,), (len(images),)):
             raise ValueError(f"t must have shape () or ({len(images)},), got {tuple(t.shape)}")
@@ -329,9 +420,10 @@ class Process:
         else:
             low, high = self._stage_range(stage)
             message = f"t must be between {low} and {high} in stage {stage}"
-            runtime.assert_on_device(((low <= t) & (t <= high)).all(), message)
+            runtime.assert_on_device(((low - 1 < t) & (t <= high)).all(), message)
             stages = [operator.index(stage)]
-        return t.to(images.device, torch.int64).expand(len(images)), stages
+        t = t.to(images.device, t.dtype if t.is_floating_point() else torch.int64)
+        return t.expand(len(images)), stages
 
     def _stage_noise(self, noise: Tensor, shape: Sequence[int], stage: int) -> Tensor:
         small = self.stage_shape(shape, stage)
@@ -349,9 +441,8 @@ class Process:
     ) -> tuple[Tensor, Tensor]:
         if noise is not None:
             noise = self._stage_noise(noise, images.shape, stage)
-        table = self._training_gains(images.device, torch.promote_types(images.dtype, torch.float))
-        signal, spread, *target = (gain.unbind() for gain in table[:, :, t])
-        v = (target[0], target[1]) if target else None
+        signal, spread, of_image, of_noise = self._training_gains(t, stage, images)[:4]
+        v = None if self.prediction == "eps" else (of_image, of_noise)
         height, width = self.stage_shape(images.shape, stage)[-2:]
         if height % 2 == 0 and width % 2 == 0:
             return dk.q_sample(images, stage, signal, spread, target=v, noise=noise, key=key)
@@ -365,20 +456,61 @@ class Process:
     def _tables(self) -> dict[tuple[torch.device, torch.dtype], Tensor]:
         return {}
 
-    def _training_gains(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """`[gain, band, t]`: the gains of Dᵏx₀ and of ε in the input, then in the v target."""
+    def _training_table(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """`[row, band, t]`: the rows of `_gains_at`, and then the odds of `draw_times`."""
         if (device, dtype) not in self._tables:
-            schedule = self.schedule
-            own = schedule.stage_at, np.arange(TIMESTEPS + 1)
-            peak = schedule.peak[schedule.stage_at, None]
-            signal = schedule.signal[own] / schedule.norm[own]
-            noise = schedule.noise[own] / schedule.norm[own]
-            target = [-noise / peak, signal * peak] if self.prediction == "v" else []
-            table = np.stack([gain.T for gain in (signal, noise, *target)])
+            schedule, times = self.schedule, np.arange(1, TIMESTEPS + 1)
+            odds = weighting.time_odds(
+                self.time_distribution, schedule, self.time_mean, self.time_std
+            )
+            table = np.zeros((6, 2, TIMESTEPS + 1))
+            table[:5, :, 1:], table[5, :, 1:] = self._gains_at(schedule.stage_at[1:], times), odds
             self._tables[device, dtype] = torch.from_numpy(table).to(device, dtype)
         return self._tables[device, dtype]
 
+    def _gains_at(self, stage: Any, t: Any) -> Table:
+        """`[row, band, time]`: of Dᵏx₀ and ε in the input, then in the target; of the error."""
+        level = self.schedule.at(stage, t)
+        of_image, of_noise = target_gains(self.prediction, level)
+        weights = weighting.loss_weights(
+            self.loss_weight, self.prediction, level, self.snr_gamma, self.sigmoid_bias
+        )
+        rows = level.signal / level.norm, level.b, of_image / level.peak, of_noise, np.sqrt(weights)
+        return np.stack([row.T for row in rows])
 
-def _squared_error(output: Tensor, target: Tensor) -> Tensor:
-    dtype = torch.promote_types(target.dtype, torch.float32)
-    return torch.nn.functional.mse_loss(output.to(dtype), target.to(dtype), reduction="none")
+    def _training_gains(self, t: Tensor, stage: int, like: Tensor) -> list[Any]:
+        """The rows of `_gains_at`, each as a gain for each image."""
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        if t.is_floating_point():  # Times between the table's cost a read from the device.
+            gains = self._gains_at(stage, t.cpu().double().numpy())
+            table = torch.from_numpy(gains).to(like.device, dtype).contiguous()
+        else:
+            table = self._training_table(like.device, dtype)[:5, :, t]
+        return [gain.unbind() for gain in table]
+
+    def _squared_error(self, output: Tensor, target: Tensor, t: Tensor, stage: int) -> Tensor:
+        dtype = torch.promote_types(target.dtype, torch.float32)
+        output, target = output.to(dtype), target.to(dtype)
+        if self.loss_weight == "uniform":
+            return torch.nn.functional.mse_loss(output, target, reduction="none")
+        weight = self._training_gains(t, stage, target)[4]
+        if stage < self.stages - 1:
+            return dk.subspace_update(output - target, weight).square()
+        return ((output - target) * weight[0].view(-1, *(1,) * (output.dim() - 1))).square()  # type: ignore[no-any-return]
+
+
+def _dropout_rate(
+    model: Model, conditioning: Any, unconditional: Unconditional | None, rate: float | None
+) -> float:
+    """Like any dropout, it is by default on only in training."""
+    labelled = null_label_of(model) is not None and isinstance(conditioning.get("labels"), Tensor)
+    possible = labelled or bool(unconditional)
+    if rate is None:
+        training = torch.is_grad_enabled() and getattr(layers_of(model)[-1], "training", True)
+        return LABEL_DROPOUT if possible and training else 0
+    if 0 < rate <= 1 and not possible:
+        raise ValueError(
+            "label_dropout needs a tensor of labels and a model with a null_label, "
+            "or an unconditional input"
+        )
+    return rate

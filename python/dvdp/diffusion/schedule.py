@@ -1,17 +1,18 @@
 """The forward process as float64 tables: how much signal and noise each band holds at each time."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Table = NDArray[np.floating]
+from dvdp.diffusion.noise_schedules import PURE_NOISE, NoiseSchedule
+from dvdp.diffusion.noise_schedules import TIMESTEPS as TIMESTEPS
+from dvdp.diffusion.noise_schedules import Table as Table
 
-TIMESTEPS = 1000
-BETAS = 1e-4, 0.02
 DETAIL, COARSE = 0, 1
 
 # Each curve falls from 1 to `floor` as `progress` runs from 0 to 1.
@@ -34,9 +35,29 @@ def as_integers(name: str, values: Iterable[int]) -> tuple[int, ...]:
         raise TypeError(f"{name} must be a sequence of integers, got {values!r}") from None
 
 
-def times_of(timesteps: torch.Tensor | Sequence[int] | int) -> torch.Tensor:
-    """Our times for another library's timesteps, which count from 0, as the network's do."""
-    return torch.as_tensor(timesteps) + 1
+class Level(NamedTuple):
+    """The gains of `x_t = signal·Dᵏx₀ + noise·ε` and of `u = x_t / norm`, with the bands last.
+
+    So `u = a·m + b·ε`, where `m = Dᵏx₀ / peak` is the image averaged down.
+    """
+
+    signal: Table
+    noise: Table
+    norm: Table
+    peak: Any
+    deviation: float  # that the network's convention assumes of the data
+
+    @property
+    def a(self) -> Table:
+        return self.peak * self.signal / self.norm  # type: ignore[no-any-return]
+
+    @property
+    def b(self) -> Table:
+        return self.noise / self.norm
+
+    @property
+    def pure_noise(self) -> Any:
+        return self.noise > PURE_NOISE / 2
 
 
 class Schedule:
@@ -48,6 +69,7 @@ class Schedule:
 
     def __init__(
         self,
+        base: NoiseSchedule,
         turning_points: Iterable[int],
         attenuation: str,
         lambda_min: float,
@@ -65,22 +87,55 @@ class Schedule:
         if not 1e-6 <= lambda_min <= 1:
             raise ValueError(f"lambda_min must be between 1e-6 and 1, got {lambda_min}")
 
-        alpha_bar = np.cumprod(1 - np.linspace(*BETAS, TIMESTEPS))
-        sigma = np.sqrt(1 / np.append(1.0, alpha_bar) - 1)
-        if noise_adaptation:
-            for point in points:
-                sigma[point:] = 2 * sigma[point:] - sigma[point]
-
+        self.base, self._adapted_at = base, points if noise_adaptation else ()
+        self._curve, self._floor = ATTENUATIONS[attenuation], lambda_min
         times = np.arange(TIMESTEPS + 1)
-        self.signal: Table = np.ones((self.stages, TIMESTEPS + 1, 2))
-        for stage, (low, high) in enumerate(pairwise(self.bounds[:-1])):
-            progress = np.clip((times - low) / (high - low), 0, 1)
-            self.signal[stage, :, DETAIL] = ATTENUATIONS[attenuation](progress, lambda_min)
-
+        self.signal: Table = np.stack([self._signal(k, times) for k in range(self.stages)])
         # The variance added at each time is attenuated from then on, as the signal is.
-        added = np.diff(sigma**2, prepend=0)[:, None]
+        added = np.diff(self._sigma(times) ** 2, prepend=0)[:, None]
         self.noise: Table = self.signal * np.sqrt(np.cumsum(added / self.signal**2, axis=1))
         # D doubles a flat image's pixels, so images in [-1, 1] lie within ±2ᵏ in stage k.
         self.peak: Table = 2.0 ** np.arange(self.stages)
-        self.norm: Table = np.hypot(self.peak[:, None, None] * self.signal, self.noise)
+        self.norm: Table = base.norm(self.peak[:, None, None] * self.signal, self.noise)
+        self.norm[0, 0] = 1  # The last state is the image itself.
         self.stage_at: NDArray[np.intp] = np.searchsorted(points, times)
+        self.ends_in_pure_noise = bool(self.at(-1, TIMESTEPS).pure_noise.all())
+
+    def at(self, stage: Any, t: Any) -> Level:
+        """The gains at whole times, or in one stage at the times between, if the base has them."""
+        t, peak = np.asarray(t), self.peak[stage, None]
+        if t.dtype.kind != "f":
+            signal, noise, norm = (gain[stage, t] for gain in (self.signal, self.noise, self.norm))
+        else:
+            whole, signal = t.astype(int), self._signal(stage, t)
+            kept = signal / self.signal[stage, whole] * self.noise[stage, whole]
+            added = (self._sigma(t) ** 2 - self._sigma(whole) ** 2).clip(min=0)
+            noise = np.sqrt(kept**2 + added[..., None])
+            norm = np.where(t[..., None] > 0, self.base.norm(peak * signal, noise), 1)
+        return Level(signal, noise, norm, peak, self.base.deviation)
+
+    def time_of(self, timesteps: Any) -> torch.Tensor:
+        """The times at which a network is given `timesteps`."""
+        timesteps = torch.as_tensor(timesteps)
+        if not self.base.continuous:
+            return self.base.time_of(timesteps)
+        t = self.base.time_of(timesteps.cpu().double())
+        # Rounded to float32, a turning point's timestep must not cross into the next stage.
+        whole = t.round().clamp(1, TIMESTEPS)
+        same = torch.isclose(self.base.timestep(whole), timesteps.cpu().double(), 3e-7, 3e-7)
+        return whole.where(same, t)
+
+    def _sigma(self, t: Any) -> Table:
+        sigma, points = self.base.sigma(t), np.array(self._adapted_at, dtype=int)
+        at_points = self.base.sigma(points)
+        for number, point in enumerate(points):
+            sigma = np.where(t > point, 2 * sigma - at_points[number], sigma)
+            at_points = 2 * at_points - at_points[number]
+        return sigma  # type: ignore[no-any-return]
+
+    def _signal(self, stage: int, t: Any) -> Table:
+        signal = np.ones((*t.shape, 2))
+        if stage < self.stages - 1:
+            low, high = self.bounds[stage : stage + 2]
+            signal[..., DETAIL] = self._curve(np.clip((t - low) / (high - low), 0, 1), self._floor)
+        return signal

@@ -5,6 +5,7 @@ diffusers pipeline's, guided-diffusion's) only walks such a list.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,13 +16,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import dvdp_kernels as dk
+from dvdp.diffusion.predictions import image_gains, is_blind
 from dvdp.diffusion.schedule import (
     COARSE,
     DETAIL,
     TIMESTEPS,
     Schedule,
     Table,
-    as_integers,
     check_choice,
 )
 
@@ -42,14 +43,15 @@ def pad_to_blocks(x: Tensor, block: int = 2) -> Tensor:
 
 @dataclass(frozen=True)
 class Step:
-    """A reverse step from time `t` to `s` inside `stage`. The network is given `t - 1`.
+    """A reverse step from time `t` to `s` inside `stage`. The network is given `timestep`.
 
-    The fields are the arguments of `dvdp_kernels.solver_step`.
+    The gains are the arguments of `dvdp_kernels.solver_step`.
     """
 
     stage: int
-    t: int
-    s: int
+    t: float
+    s: float
+    timestep: float  # an int, where the network's are
     estimate: tuple[Gain, Gain]
     x_gain: Gain
     signal_gain: Gain
@@ -58,6 +60,11 @@ class Step:
     clip: float | None
     keep_signal: bool
     first_order_gain: Gain  # the `signal_gain` to use without a history
+    # The last step undoes the attenuation, which can carry detail past the clip.
+    last_clip: float | None
+    smallest: (
+        bool  # This stage may have odd sides. Its bands have equal gains, so padding is inert.
+    )
 
     def apply(
         self,
@@ -76,8 +83,7 @@ class Step:
         if history is None or history_gain is None:
             signal_gain, history, history_gain = self.first_order_gain, None, None
         height, width = u.shape[-2:]
-        # The smallest stage may have odd sides. Its bands have equal gains, so padding is inert.
-        odd = (height % 2 or width % 2) and self.estimate[1][DETAIL] == self.estimate[1][COARSE]
+        odd = self.smallest and (height % 2 or width % 2)
         if odd:
             u, model_out = pad_to_blocks(u), pad_to_blocks(model_out)
             history, noise = (x if x is None else pad_to_blocks(x) for x in (history, noise))
@@ -98,9 +104,8 @@ class Step:
         if odd:
             u = u[..., :height, :width].contiguous()
             signal = None if signal is None else signal[..., :height, :width]
-        if self.s == 0 and self.clip is not None:
-            # The last step undoes the attenuation, which can carry detail past the clip.
-            u = u.clamp(-self.clip, self.clip)
+        if self.last_clip is not None:
+            u = u.clamp(-self.last_clip, self.last_clip)
         return u, signal
 
 
@@ -120,34 +125,43 @@ class Transition:
 Move = Step | Transition
 
 
-def time_grid(schedule: Schedule, steps: int | Sequence[int], grid: str) -> tuple[int, ...]:
+def time_grid(schedule: Schedule, steps: int | Sequence[float], grid: str) -> tuple[float, ...]:
     """The falling times that a sampler visits: one per network call, and then 0."""
     check_choice("grid", grid, GRID_POWERS)
     if not isinstance(steps, int | np.integer):
-        return _checked_times(schedule, as_integers("steps, unless one integer,", steps))
+        return _checked_times(schedule, steps)
     if not schedule.stages <= steps <= TIMESTEPS:
         raise ValueError(
             f"steps must be between {schedule.stages} (one for each stage) and {TIMESTEPS}, "
             f"got {steps}"
         )
-    power = GRID_POWERS[grid]
+    power, continuous = GRID_POWERS[grid], schedule.base.continuous
     warped = np.array(schedule.bounds) ** (1 / power)
     widths, room = np.diff(warped), np.diff(schedule.bounds)
     counts = np.ones(schedule.stages, dtype=int)
     for _ in range(steps - schedule.stages):
         counts[np.argmax((counts < room) * widths / (counts + 0.5))] += 1
 
-    times = [0]
+    times: list[float] = [0]
     for stage, count in enumerate(counts):
-        for position in np.linspace(warped[stage], warped[stage + 1], count + 1)[1:]:
-            # Near 0 a quadratic grid is finer than the integers.
-            times.append(max(math.floor(position**power + 0.5), times[-1] + 1))
+        for position in np.linspace(warped[stage], warped[stage + 1], count + 1)[1:-1]:
+            t = float(position**power) if continuous else math.floor(position**power + 0.5)
+            # Near 0 a quadratic grid is finer than the times that training draws.
+            times.append(max(t, times[-1] + 1))
+        times.append(schedule.bounds[stage + 1])
     return tuple(reversed(times))
 
 
-def _checked_times(schedule: Schedule, times: tuple[int, ...]) -> tuple[int, ...]:
-    times = (*times, 0)
-    if not 0 < times[0] <= TIMESTEPS or any(t <= s for t, s in pairwise(times)):
+def _checked_times(schedule: Schedule, steps: Sequence[float]) -> tuple[float, ...]:
+    number = float if schedule.base.continuous else operator.index
+    try:
+        times = (*map(number, steps), 0)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        kind = "numbers" if schedule.base.continuous else "integers"
+        raise TypeError(
+            f"steps must be an integer or a sequence of {kind}, got {steps!r}"
+        ) from None
+    if not 0 < times[0] <= TIMESTEPS or not all(t > s for t, s in pairwise(times)):
         raise ValueError(f"the times of the steps must fall, and lie between 1 and {TIMESTEPS}")
     points = schedule.bounds[1:-1]
     if not set(points) <= set(times[1:]):
@@ -155,7 +169,7 @@ def _checked_times(schedule: Schedule, times: tuple[int, ...]) -> tuple[int, ...
     return times
 
 
-def _eta_by_time(schedule: Schedule, sampler: str, eta: float) -> Callable[[int], float]:
+def _eta_by_time(schedule: Schedule, sampler: str, eta: float) -> Callable[[float], float]:
     if not 0 <= eta <= 1:
         raise ValueError(f"eta must be between 0 and 1, got {eta}")
     if eta and sampler != "ddim":
@@ -170,61 +184,60 @@ def _eta_by_time(schedule: Schedule, sampler: str, eta: float) -> Callable[[int]
     return lambda t: float(any(low <= t <= high for low, high in windows))
 
 
-def _pair(gain: Table) -> Gain:
+def pair(gain: Table) -> Gain:
     return float(gain[DETAIL]), float(gain[COARSE])
 
 
-def _step(
+def make_step(
     schedule: Schedule,
     prediction: str,
-    t: int,
-    s: int,
+    t: float,
+    s: float,
     *,
-    previous: int | None,
-    eta: float,
-    variance: str,
-    clip: bool,
-    keep_signal: bool,
+    previous: float | None = None,
+    eta: float = 0.0,
+    variance: str = "posterior",
+    clip: bool = False,
+    keep_signal: bool = False,
 ) -> Step:
     """DDIM(η), made second order by the estimate from the time `previous`, if there is one.
 
     At first order DPM-Solver++ is DDIM(0) and its SDE form is DDIM(1), so this covers them all.
     """
-    stage = int(schedule.stage_at[t])
-    signal, noise, norm = schedule.signal[stage], schedule.noise[stage], schedule.norm[stage]
-    peak = float(schedule.peak[stage])
+    stage = int(schedule.stage_at[math.ceil(t)])
+    now, then, peak = schedule.at(stage, t), schedule.at(stage, s), float(schedule.peak[stage])
+    to_signal = peak * now.signal * ~is_blind(prediction, now)
+    from_u, from_output = image_gains(prediction, now)
 
-    if prediction == "eps":
-        estimate = norm[t], -noise[t]
-    else:
-        alpha = peak * signal[t] / norm[t]
-        estimate = alpha**2 * norm[t], -alpha * noise[t]
-
-    q = noise[s] / signal[s] * signal[t] / noise[t]
-    fresh = noise[s] * eta * np.sqrt(1 - q**2) / norm[s]
-    kept = noise[s] * np.sqrt(1 - eta**2 + (eta * q) ** 2) / noise[t]
-    x0_gain = (signal[s] - kept * signal[t]) / norm[s]
-    if variance == "forward":
-        fresh = noise[t] * np.sqrt(1 - q**2) / norm[t]
+    q = then.noise / then.signal * now.signal / now.noise
+    lost = np.sqrt((1 - q**2).clip(min=0))
+    fresh = now.b * lost if variance == "forward" else then.b * eta * lost
+    kept = then.noise * np.sqrt(1 - eta**2 + (eta * q) ** 2) / now.noise
+    x0_gain = (then.signal - kept * now.signal) / then.norm
 
     slope, history_gain = 0.0, None
     if previous is not None:
-        q_previous = noise[t] / signal[t] * signal[previous] / noise[previous]
+        before = schedule.at(stage, previous)
+        q_previous = now.noise / now.signal * before.signal / before.noise
         slope = np.log(q) / (2 * np.log(q_previous))
-        history_gain = _pair(-slope * x0_gain / signal[previous])
+        history_gain = pair(-slope * x0_gain / before.signal)
 
+    time = np.array(t, dtype=float if schedule.base.continuous else int)
     return Step(
         stage=stage,
         t=t,
         s=s,
-        estimate=(_pair(estimate[0]), _pair(estimate[1])),
-        x_gain=_pair(kept * norm[t] / norm[s]),
-        signal_gain=_pair((1 + slope) * x0_gain / signal[t]),
-        noise_gain=_pair(fresh) if eta and s else None,
+        timestep=schedule.base.timestep(time).item(),
+        estimate=(pair(to_signal * from_u), pair(to_signal * from_output)),
+        x_gain=pair(kept * now.norm / then.norm),
+        signal_gain=pair((1 + slope) * x0_gain / now.signal),
+        noise_gain=pair(fresh) if eta and s else None,
         history_gain=history_gain,
         clip=peak if clip else None,
         keep_signal=keep_signal,
-        first_order_gain=_pair(x0_gain / signal[t]),
+        first_order_gain=pair(x0_gain / now.signal),
+        last_clip=peak if clip and not s else None,
+        smallest=stage == schedule.stages - 1,
     )
 
 
@@ -244,7 +257,7 @@ def plan(
     schedule: Schedule,
     prediction: str,
     sampler: str,
-    times: tuple[int, ...],
+    times: tuple[float, ...],
     eta: float,
     variance: str,
     clip: bool,
@@ -262,7 +275,9 @@ def plan(
     for index, (t, s) in enumerate(pairwise(times)):
         # The step that opens a stage and the step to 0 are first order, so they need no history.
         keep_signal = multistep and s not in schedule.bounds and times[index + 2] > 0
-        step = _step(
+        # So is the step after one from pure noise, which is infinitely long in log SNR.
+        keep_signal = keep_signal and not (t == TIMESTEPS and schedule.ends_in_pure_noise)
+        step = make_step(
             schedule,
             prediction,
             t,
