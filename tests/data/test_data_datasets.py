@@ -26,7 +26,7 @@ TENSORS = torch.from_numpy(BYTES).permute(0, 3, 1, 2)
 )
 def test_usual_kinds_of_item(tmp_path, dataset):
     images = open_images(dataset, small_config(), tmp_path)
-    batch, labels = images.batch(np.arange(3), np.zeros(3, bool))
+    batch, labels, _ = images.batch(np.arange(3), np.zeros(3, bool))
     batch = batch / 127.5 - 1 if batch.dtype == torch.uint8 else batch
     torch.testing.assert_close(batch, TENSORS / 127.5 - 1)
     assert labels is None

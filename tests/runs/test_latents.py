@@ -45,7 +45,7 @@ def test_latents_are_drawn_from_the_vaes_posterior(vae, tmp_path, mirrored):
     array = random_images(2)
     images = open_images(array, small_config(), tmp_path)
     latents = Latents(images, Autoencoder(tmp_path / "source", torch.device("cpu")), True, tmp_path)
-    draws, _ = latents.batch(np.ones(4000, int), np.full(4000, mirrored))
+    draws = latents.batch(np.ones(4000, int), np.full(4000, mirrored)).images
     image = torch.from_numpy(array[1:]).permute(0, 3, 1, 2) / 127.5 - 1
     posterior = vae.encode(image.flip(3) if mirrored else image).latent_dist
     whitened = (draws / 0.5 + 0.25 - posterior.mean) / posterior.std

@@ -34,14 +34,10 @@ def test_a_tensor_of_latents_keeps_its_size(tmp_path):
     assert json.loads((tmp_path / "run.json").read_text())["data"]["unbounded"]
 
 
-@pytest.mark.parametrize(
-    ("item", "name"),
-    [({"image": GREY[0], "label": 0, "mask": GREY[0]}, "'mask'"), ((GREY[0], 0, "a"), "element 2")],
-)
 @pytest.mark.parametrize("conditional", [None, False])
-def test_parts_of_an_item_that_would_be_dropped_are_refused(tmp_path, item, name, conditional):
-    with pytest.raises(ValueError, match=f"items have {name}, which would not be used"):
-        train_small([item], tmp_path, conditional=conditional)
+def test_parts_of_an_item_that_have_no_name_are_refused(tmp_path, conditional):
+    with pytest.raises(ValueError, match="items have element 2, which would not be used"):
+        train_small([(GREY[0], 0, "a")], tmp_path, conditional=conditional)
 
 
 def test_another_dataset_of_the_same_length_is_noticed(tmp_path):

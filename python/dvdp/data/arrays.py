@@ -3,26 +3,34 @@
 import hashlib
 import shutil
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from dvdp.common.config import TrainConfig
 from dvdp.common.files import atomic_path
-from dvdp.common.progress import say
-from dvdp.data.images import Bounds, Images, Reading
+from dvdp.data.conditioning import (
+    CAPTION_COLUMNS,
+    asked_columns,
+    choose_fields,
+    named_column,
+    read_record,
+    stacked,
+)
+from dvdp.data.framing import Framing, Window, cover
+from dvdp.data.images import Bounds, Conditioning, Examples, Images, Reading
 from dvdp.data.labels import could_be_labels, label_values, number_labels
 from dvdp.data.listings import member_start
 from dvdp.data.ranges import Extent, Survey, depth_of, scaled
+from dvdp.data.splits import in_split, no_such_split
 
 _CHUNK_BYTES = 2**24
+_PROBED_ROWS = 64
 _LARGEST_UNNAMED = 2**26  # values in a matrix that is loaded to see whether it is one-hot
-_IMAGE_KEYS = ("images", "x_train", "train_images", "arr_0")
+_IMAGE_KEYS = ("images", "x_train", "train_images", "arr_0", "latents")
 _LABEL_KEYS = ("labels", "y_train", "train_labels", "label", "y", "targets")
 
 
@@ -70,42 +78,84 @@ def npz_shapes(path: Path) -> dict[str, tuple[int, ...]]:
         return {name[:-4]: _read_header(archive.open(name), path)[0] for name in names}
 
 
-def npz_images(path: Path, cache: Path) -> StoredArray:
-    """The images of an archive, unpacked into `cache` if compressed."""
-    shapes = npz_shapes(path)
-    key = _choose([k for k, shape in shapes.items() if len(shape) >= 3], _IMAGE_KEYS, path)
-    if key is None:
-        raise ValueError(f"{path} has no array of images, only the shapes {shapes}")
-    with zipfile.ZipFile(path) as archive:
-        member = archive.getinfo(f"{key}.npy")
-        if member.compress_type == zipfile.ZIP_STORED:
-            with path.open("rb") as file:
-                return StoredArray.at(path, member_start(file, member.header_offset))
-        unpacked = cache / f"images-{member.CRC:08x}-{member.file_size}.npy"
-        if not unpacked.exists():
-            with atomic_path(unpacked, "rows") as draft, draft.open("wb") as copy:
-                shutil.copyfileobj(archive.open(member), copy)
-        return StoredArray.at(unpacked)
+class Archive:
+    """The arrays of an .npz file, or of one split in it. Compressed ones go to `cache`."""
 
-
-def npz_labels(path: Path, count: int, reading: Reading) -> np.ndarray | None:
-    """The array that is named as labels, or else the one that looks like them."""
-    shapes = npz_shapes(path)
-    one_each = [k for k, shape in shapes.items() if shape in ((count,), (count, 1))]
-    rows = [k for k, shape in shapes.items() if len(shape) in (1, 2) and shape[0] == count]
-    with np.load(path) as arrays:
-        if reading.first_rules:
-            key = _choose(one_each, (*_LABEL_KEYS[:3], "arr_1"), path)
-        elif named := [k for k in _LABEL_KEYS if k in rows]:
-            key = named[0]
-        elif misfits := [k for k in _LABEL_KEYS[:3] if k in shapes]:
-            key = misfits[0]
-            raise ValueError(f"{path}: {key} must have shape ({count},), got {shapes[key]}")
+    def __init__(self, path: Path, config: TrainConfig, cache: Path) -> None:
+        self.path, self._cache, self._config = path, cache, config
+        self.shapes = shapes = npz_shapes(path)
+        if config.split:
+            if not (keys := in_split(shapes, config.split)):
+                raise no_such_split(config.split, path, shapes)
+            self.shapes = {key: shape for key, shape in shapes.items() if key in keys}
+        if config.image_column:
+            key = named_column(config.image_column, self.shapes, path)
         else:
-            likely = [k for k in rows if _holds_labels(arrays, k, shapes[k])]
-            if (key := _choose(likely, ("labels", "arr_1"), path)) is None and rows:
-                say(f"no classes: {', '.join(rows)} in {path} would have to be named 'labels'")
-        return label_values(_load(arrays, key), f"{key} in {path}") if key else None
+            asked = {column for _, column in asked_columns(config)}
+            keys = [k for k, shape in self.shapes.items() if len(shape) >= 3 and k not in asked]
+            key = _choose(keys, _IMAGE_KEYS, path)
+        if key is None:
+            raise ValueError(f"{path} has no array of images, only the shapes {shapes}")
+        self.image_key: str = key
+        count = self.shapes[key][:1]
+        self.columns = [k for k, shape in self.shapes.items() if shape[:1] == count and k != key]
+
+    def array(self, key: str) -> StoredArray:
+        with zipfile.ZipFile(self.path) as archive:
+            member = archive.getinfo(f"{key}.npy")
+            if member.compress_type == zipfile.ZIP_STORED:
+                with self.path.open("rb") as file:
+                    return StoredArray.at(self.path, member_start(file, member.header_offset))
+            unpacked = self._cache / f"images-{member.CRC:08x}-{member.file_size}.npy"
+            if not unpacked.exists():
+                with atomic_path(unpacked, "rows") as draft, draft.open("wb") as copy:
+                    shutil.copyfileobj(archive.open(member), copy)
+            return StoredArray.at(unpacked)
+
+    def labels(self, reading: Reading) -> np.ndarray | None:
+        """The array that is named as labels, or else the one that looks like them.
+
+        It is then no longer among `columns`.
+        """
+        path, shapes, config = self.path, self.shapes, self._config
+        count = shapes[self.image_key][0]
+        taken = {column for _, column in asked_columns(config)} | {config.caption_column}
+        taken |= {c for field in (reading.conditioning or {}).values() for c in field.columns}
+        taken |= {*reading.takes, *CAPTION_COLUMNS * bool(config.text_encoder)}
+        rows = [k for k in self.columns if len(shapes[k]) in (1, 2) and k not in taken]
+        with np.load(path) as arrays:
+            if config.label_column:
+                key: str | None = named_column(config.label_column, self.columns, path)
+            elif reading.first_rules:
+                one_each = [k for k in rows if shapes[k] in ((count,), (count, 1))]
+                key = _choose(one_each, (*_LABEL_KEYS[:3], "arr_1"), path)
+            elif named := [k for k in _LABEL_KEYS if k in rows]:
+                key = named[0]
+            elif misfits := [k for k in _LABEL_KEYS[:3] if k in shapes and k not in taken]:
+                key = misfits[0]
+                raise ValueError(f"{path}: {key} must have shape ({count},), got {shapes[key]}")
+            else:
+                likely = [k for k in rows if _holds_labels(arrays, k, shapes[k])]
+                key = _choose(likely, ("labels", "arr_1"), path)
+            if key is None:
+                return None
+            self.columns.remove(key)
+            return label_values(_load(arrays, key), f"{key} in {path}")
+
+
+def first_stored(path: Path, config: TrainConfig) -> np.ndarray | None:
+    """The first image of an .npy or .npz file. None for other data, and for a damaged file."""
+    suffix = path.suffix.lower() if path.is_file() else ""
+    try:
+        if suffix == ".npz":
+            with zipfile.ZipFile(path) as archive:
+                file = archive.open(f"{Archive(path, config, path.parent).image_key}.npy")
+                shape, _, dtype = _read_header(file, path)
+                content = file.read(int(np.prod(shape[1:])) * dtype.itemsize)
+                return np.frombuffer(content, dtype).reshape(shape[1:])
+        return StoredArray.at(path)[0] if suffix == ".npy" else None
+    except (ValueError, IndexError, zipfile.BadZipFile):
+        return None
 
 
 def _load(arrays: Mapping[str, np.ndarray], key: str) -> np.ndarray:
@@ -139,49 +189,26 @@ def channels_first(shape: Sequence[int], layout: str | None) -> bool:
     raise ValueError(f"which axis of {tuple(shape)} is the channels? Set layout to nhwc or nchw")
 
 
-def image_size(shape: Sequence[int], layout: str | None) -> tuple[int, ...] | None:
-    """The height and width in the `shape` of one image, if it is one."""
-    if len(shape) not in (2, 3) or 0 in shape:
-        return None
-    return tuple(shape[1:] if len(shape) == 3 and channels_first(shape, layout) else shape[:2])
-
-
-def as_numpy(array: np.ndarray | torch.Tensor) -> np.ndarray:
-    if not isinstance(array, torch.Tensor):
-        return np.asarray(array)
-    array = array.detach().cpu()
-    return (array.float() if array.dtype == torch.bfloat16 else array).numpy()
-
-
 def fit_arrays(images: np.ndarray, bounds: Bounds, size: Sequence[int]) -> np.ndarray:
     """(N, C, H, W) images at `size`: as they are if bytes of that size, else float32 in [-1, 1]."""
-    fits = images.shape[2:] == tuple(size)
-    if fits and images.dtype == np.uint8 and bounds == (0, 255):
+    if images.shape[2:] == tuple(size) and images.dtype == np.uint8 and bounds == (0, 255):
         return images
-    images = scaled(images, bounds)
-    if fits:
-        return images
-    scale = min(have / want for have, want in zip(images.shape[2:], size, strict=True))
-    for axis, want in zip((2, 3), size, strict=True):
-        keep = max(1, round(want * scale))
-        images = images.take(np.arange(keep) + (images.shape[axis] - keep) // 2, axis)
-    resized = F.interpolate(torch.from_numpy(images), tuple(size), mode="bilinear", antialias=True)
-    return resized.numpy()
+    return cover(scaled(images, bounds), size)
 
 
 class ArrayImages(Images):
     def __init__(
         self,
         array: np.ndarray | StoredArray,
-        labels: np.ndarray | None,
         config: TrainConfig,
         reading: Reading,
+        archive: Archive | None = None,
     ) -> None:
         if len(array.shape) not in (3, 4) or 0 in array.shape:
             raise ValueError(
                 f"expected images as (N, H, W), (N, H, W, C) or (N, C, H, W), got {array.shape}"
             )
-        self._array = array
+        self._array, self._framing = array, Framing.of(config)
         if len(array.shape) == 3:
             if array.shape[2] <= 4:
                 raise ValueError(f"{array.shape} looks like one image: add an axis in front")
@@ -190,28 +217,84 @@ class ArrayImages(Images):
             self._axes, channels = (0, 1, 2, 3), array.shape[1]
         else:
             self._axes, channels = (0, 3, 1, 2), array.shape[3]
-        self.shape = (channels, config.size[0], config.size[1])
-        rows = max(1, _CHUNK_BYTES // (int(np.prod(array.shape[1:])) * array.dtype.itemsize))
-        survey, depth = Survey(config.value_range, reading), depth_of(array.dtype)
-        for start in range(0, len(self), rows):
-            survey.add(depth, Extent.of(array[start : start + rows]))
+        self.shape, self.varies = (channels, *self._framing.size), self._framing.random
+        self._own = array.shape[self._axes[2]], array.shape[self._axes[3]]
+        self._canvas = self._framing.canvas(self._own)
+        labels = archive.labels(reading) if archive and config.conditional is not False else None
+        survey, depth = Survey(config, reading), depth_of(array.dtype)
+        for chunk in _chunks(array):
+            survey.add(depth, Extent.of(chunk), array.dtype)
             if survey.settled(depth):
                 break
         self.ranges, self.unbounded = survey.ranges(), survey.unbounded()
-        self._bounds = self.ranges[depth]
+        self._bounds, self.units = self.ranges[depth], survey.units(self.ranges)
+        probed = np.unique(np.linspace(0, len(self) - 1, _PROBED_ROWS, dtype=int))
+        self._columns = self._condition(archive, probed, config, reading)
         digest = hashlib.sha256(repr(array.shape).encode())
-        for index in np.unique(np.linspace(0, len(self) - 1, 64, dtype=int)):
-            digest.update(array[index].tobytes())
+        for rows in (array, *self._columns.values()):
+            for index in probed:
+                digest.update(rows[index].tobytes())
         if labels is not None:
             self.classes, self.labels = number_labels(labels, reading)
             if len(self.classes) > 1 or reading.first_rules:
                 digest.update(self.labels.tobytes())
         self.fingerprint = digest.hexdigest()[:16]
 
+    def _condition(
+        self, archive: Archive | None, probed: np.ndarray, config: TrainConfig, reading: Reading
+    ) -> dict[str, StoredArray]:
+        """Chooses the conditioning, and returns the arrays that hold it."""
+        if archive is None:
+            self.conditioning = choose_fields((), lambda _: (), config, reading, "an array")
+            return {}
+
+        def probe(key: str) -> list[tuple[Any, tuple[int, int]]]:
+            return [(row, self._own) for row in archive.array(key)[probed]]
+
+        self.conditioning = choose_fields(archive.columns, probe, config, reading, archive.path)
+        arrays = {key: archive.array(key) for f in self.conditioning.values() for key in f.columns}
+        for key, rows in arrays.items():
+            if rows.dtype.kind == "f" and not all(np.isfinite(c).all() for c in _chunks(rows)):
+                raise ValueError(f"{key} in {archive.path} has NaN or infinite values")
+        return arrays
+
     def __len__(self) -> int:
         return self._array.shape[0]
 
-    def pixels(self, indices: np.ndarray) -> np.ndarray:
-        images = self._array[indices]
-        images = images[..., None] if images.ndim == 3 else images
-        return fit_arrays(images.transpose(self._axes), self._bounds, self.shape[1:])
+    def _nchw(self, images: np.ndarray) -> np.ndarray:
+        return (images[..., None] if images.ndim == 3 else images).transpose(self._axes)
+
+    def _crop(self, index: int, window: Window) -> np.ndarray:
+        image = slice(index, index + 1)
+        if self._canvas != self._own:
+            return window.cut(
+                fit_arrays(self._nchw(self._array[image]), self._bounds, self._canvas)
+            )
+        # Of a large image, only the window is read.
+        part = self._array[(image, *[slice(None)] * (self._axes[1] == 1), *window.slices())]
+        return fit_arrays(self._nchw(part), self._bounds, window.size)
+
+    def _conditioning(self, indices: np.ndarray, windows: Sequence[Window]) -> Conditioning:
+        columns = {key: rows[indices] for key, rows in self._columns.items()}
+        rows = [
+            read_record(self.conditioning, {k: v[place] for k, v in columns.items()}, window)
+            for place, window in enumerate(windows if columns else ())
+        ]
+        return stacked(self.conditioning, rows)
+
+    def conditioning_at(self, indices: np.ndarray) -> Conditioning:
+        return self._conditioning(indices, self._framing.windows(self._canvas, len(indices)))
+
+    def examples(self, indices: np.ndarray) -> Examples:
+        windows = self._framing.windows(self._canvas, len(indices))
+        if self._framing.fills_canvas:
+            pixels = fit_arrays(self._nchw(self._array[indices]), self._bounds, self._canvas)
+        else:
+            pixels = np.concatenate(list(map(self._crop, indices.tolist(), windows)))
+        labels = None if self.labels is None else self.labels[indices]
+        return Examples(pixels, labels, self._conditioning(indices, windows))
+
+
+def _chunks(array: np.ndarray | StoredArray) -> Iterator[np.ndarray]:
+    rows = max(1, _CHUNK_BYTES // max(1, int(np.prod(array.shape[1:])) * array.dtype.itemsize))
+    return (array[start : start + rows] for start in range(0, array.shape[0], rows))

@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from dvdp.common.config import TrainConfig
 from dvdp.common.files import atomic_path
 from dvdp.common.progress import progress_bar, say
 from dvdp.data.image_input import MODES, Picture
-from dvdp.data.images import Images, Reading, read_rows, write_rows
+from dvdp.data.images import Examples, Images, Reading, read_rows, write_rows
 from dvdp.data.labels import folder_labels, labels_by_file, listed_labels, strays_are_few
 from dvdp.data.listings import Listing, normalised
 from dvdp.data.ranges import BYTES, USUAL, Extent, Survey
@@ -62,7 +62,9 @@ class FileImages(Images):
         classify = config.conditional is not False
         classes, labels = self._classify(range(len(listing)), reading) if classify else ((), None)
 
-        survey = Survey(None if reading.first_rules else config.value_range, reading)
+        survey = Survey(
+            replace(config, value_range=None) if reading.first_rules else config, reading
+        )
         self._range_given = survey.given is not None
         how = _digest(self.shape, survey.given, reading.first_rules)
         stem = cache / f"images-{listing.state()}-{how}"
@@ -165,7 +167,7 @@ class FileImages(Images):
                 if found.is_animation:
                     say(f"using only the first frame of {self._path(index)}")
                 if found.extent:
-                    survey.add(found.depth, found.extent)
+                    survey.add(found.depth, found.extent, np.dtype(np.uint8))
                 depths[index] = _DEPTHS.index(found.depth)
             if depths.max() < 0:
                 raise ValueError(f"none of the image files in {self.listing.root} can be read")
@@ -211,7 +213,12 @@ class FileImages(Images):
             return picture.as_bytes(self.shape)
         return picture.as_floats(self.shape, self.ranges.get(picture.depth, USUAL[picture.depth]))
 
-    def pixels(self, indices: np.ndarray) -> np.ndarray:
+    def examples(self, indices: np.ndarray) -> Examples:
+        return Examples(
+            self.pixels(indices), None if self.labels is None else self.labels[indices], {}
+        )
+
+    def pixels(self, indices: Any) -> np.ndarray:
         if self._rows:
             return read_rows(self._rows, self._usable[indices])
         return np.stack([self._decode_or_next(index) for index in indices])

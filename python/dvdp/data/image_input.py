@@ -1,5 +1,6 @@
 """Turns an image, as cameras, editors and instruments save it, upright and to a given size."""
 
+import pickle
 import re
 import sys
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from io import BytesIO
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from dvdp.data.image_colour import srgb_transform, to_srgb
@@ -43,6 +45,25 @@ def _open(content: bytes) -> Any:
     return Image.open(BytesIO(content), formats=_formats())
 
 
+def stored_array(content: bytes) -> np.ndarray | None:
+    """What `np.save` or `torch.save` wrote. None for any other file."""
+    try:
+        if content.startswith(np.lib.format.MAGIC_PREFIX):
+            return np.load(BytesIO(content))
+        if content.startswith(b"PK\3\4"):
+            return as_numpy(torch.load(BytesIO(content), "cpu", weights_only=True))
+    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise ValueError("it is neither an array nor a tensor") from error
+    return None
+
+
+def as_numpy(array: np.ndarray | torch.Tensor) -> np.ndarray:
+    if not isinstance(array, torch.Tensor):
+        return np.asarray(array)
+    array = array.detach().cpu()
+    return (array.float() if array.dtype == torch.bfloat16 else array).numpy()
+
+
 @dataclass(frozen=True)
 class Picture:
     """An upright image at its full depth."""
@@ -64,7 +85,9 @@ class Picture:
         return cls(image, values)
 
     @classmethod
-    def decode(cls, content: bytes, shape: Shape, as_stored: bool = False) -> "Picture":
+    def decode(
+        cls, content: bytes, shape: Shape | None = None, as_stored: bool = False
+    ) -> "Picture":
         """An image file that is to be fitted to `shape`. Raises ValueError if it is unusable.
 
         A deep PGM states its white, and is stretched to 16 bits unless `as_stored`.
@@ -74,7 +97,8 @@ class Picture:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 # JPEG decodes much faster at a reduced scale. Twice the target keeps the quality.
-                image.draft(None, (2 * max(shape[1:]),) * 2)
+                if shape:
+                    image.draft(None, (2 * max(shape[1:]),) * 2)
                 low_bytes = _low_bytes(image, content)
                 stretched = image.mode == "I" and image.tile[0][0].startswith("ppm")
                 white = image.tile[0][3][-1] if stretched and as_stored else None
@@ -98,6 +122,14 @@ class Picture:
     @property
     def depth(self) -> str:
         return BYTES if self.deep is None else depth_of(self.deep.dtype)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.image.height, self.image.width
+
+    @property
+    def is_gray(self) -> bool:
+        return self.image.mode in ("1", "L", "LA") if self.deep is None else self.deep.shape[2] == 1
 
     def values(self) -> np.ndarray:
         """What the value range applies to."""

@@ -9,12 +9,13 @@ from io import BytesIO
 from pathlib import Path
 
 import numpy as np
-import torch
+from numpy.typing import DTypeLike
 from PIL import Image
 from torch import Tensor
 
 from dvdp.common.files import atomic_path
 from dvdp.data.image_input import MODES
+from dvdp.data.units import Units
 
 ANIMATION_SUFFIXES = (".gif", ".webp", ".png")
 _GAP = 2
@@ -23,10 +24,7 @@ GAP_GREY = 128
 
 def to_bytes(images: Tensor) -> np.ndarray:
     """uint8 of shape (N, H, W, C)."""
-    if not images.isfinite().all():
-        raise FloatingPointError("the samples are not finite: the weights or the precision failed")
-    levels = ((images.float() + 1) * 127.5).round().clamp(0, 255)
-    return levels.to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
+    return Units().values(images)
 
 
 def to_picture(image: np.ndarray) -> Image.Image:
@@ -34,6 +32,27 @@ def to_picture(image: np.ndarray) -> Image.Image:
     if image.shape[2] == 1 or image.shape[2] not in MODES:
         return Image.fromarray(np.hstack(list(image.transpose(2, 0, 1))))
     return Image.fromarray(image)
+
+
+def sample_suffix(values: np.ndarray) -> str:
+    """The kind of file that holds (..., H, W, C) values as they are."""
+    channels = {"uint8": MODES.keys(), "uint16": {1}}.get(values.dtype.name, set())
+    return ".png" if values.shape[-1] in channels else ".tif"
+
+
+def save_values(image: np.ndarray, path: Path, suffix: str) -> None:
+    """Writes one (H, W, C) image as the kind of file that `sample_suffix` gave."""
+    if suffix == ".png":
+        return to_picture(image).save(path, "PNG")
+    import tifffile
+
+    if image.shape[2] == 3:
+        tifffile.imwrite(path, image, photometric="rgb")
+    else:
+        planes, axes = (
+            (image[..., 0], "YX") if image.shape[2] == 1 else (image.transpose(2, 0, 1), "CYX")
+        )
+        tifffile.imwrite(path, planes, photometric="minisblack", metadata={"axes": axes})
 
 
 def to_grid(images: np.ndarray, columns: int | None = None) -> Image.Image:
@@ -86,14 +105,15 @@ def save_animation(frames: Sequence[Image.Image], path: Path) -> None:
 
 @contextmanager
 def npz_writer(
-    path: Path, shape: tuple[int, ...], labels: np.ndarray | None
+    path: Path, shape: tuple[int, ...], labels: np.ndarray | None, dtype: DTypeLike = np.uint8
 ) -> Iterator[Callable[[np.ndarray], object]]:
-    """Yields a function that appends to the uint8 array `arr_0`, which is never held in memory."""
+    """Yields a function that appends to the array `arr_0`, which is never held in memory."""
     with atomic_path(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        if (size := math.prod(shape)) > (free := shutil.disk_usage(draft).free) > 0:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > (free := shutil.disk_usage(draft).free) > 0:
             raise OSError(f"{path} needs {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
         with archive.open("arr_0.npy", "w", force_zip64=True) as member:
-            header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+            header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(member, header)
             yield lambda images: member.write(images.tobytes())
         if labels is not None:

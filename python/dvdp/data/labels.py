@@ -2,7 +2,6 @@
 
 import json
 import posixpath
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,9 @@ import numpy as np
 
 from dvdp.common.progress import say
 from dvdp.data.images import Reading
+from dvdp.data.splits import split_kind
 
 _WAY_OUT = "--no-conditional (conditional=False) trains without classes"
-_SPLIT = re.compile(
-    r"(?:.*[\W_])?(train|val|test|dev|eval)(?:ing|id|idation)?(?:[\W_\d].*|set|[ab])?", re.I
-)
 _MOST_STRAYS = 0.01  # the share of images that may lie beside the class folders
 
 
@@ -65,7 +62,7 @@ def _ordered(names: Sequence[str], reading: Reading) -> tuple[tuple[str, ...], n
 
 def check_folders(names: Collection[str], root: Path, inside: str = "") -> None:
     """Refuses folders that divide a data set into splits or shards, and not into classes."""
-    splits = {name: match[1].lower() for name in names if (match := _SPLIT.fullmatch(name))}
+    splits = {name: kind for name in names if (kind := split_kind(name))}
     shown = ", ".join(list(names)[:4]) + ", ..." * (len(names) > 4)
     if len(set(splits.values())) > 1 and 2 * len(splits) >= len(names):
         folder = posixpath.join(inside, max(splits, key=lambda name: splits[name] == "train"))

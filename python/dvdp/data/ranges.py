@@ -1,12 +1,14 @@
 """The one rule for which values are black and white, in files, arrays and datasets alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from dvdp.common.config import TrainConfig
 from dvdp.common.progress import say
 from dvdp.data.images import Bounds, Reading
+from dvdp.data.units import Units
 
 # Data of each depth has a range of its own, since one folder may hold all three.
 BYTES, WORDS, OTHER = "uint8", "uint16", "other"
@@ -64,12 +66,25 @@ class Extent:
 class Survey:
     """Collects the extent of the data at each depth, and then decides its ranges."""
 
-    def __init__(self, given: Sequence[float] | None, reading: Reading) -> None:
+    def __init__(self, config: TrainConfig, reading: Reading) -> None:
+        given = (-1, 1) if config.latents else config.value_range
+        if config.value_range not in (None, given):
+            raise ValueError("latents are used as they are: leave value_range unset")
         self.given, self.reading = (given[0], given[1]) if given else None, reading
         self.extents: dict[str, Extent] = {}
+        self.dtypes: dict[str, np.dtype] = {}
+        self._latents = config.latents
 
-    def add(self, depth: str, extent: Extent) -> None:
+    def add(self, depth: str, extent: Extent, dtype: np.dtype) -> None:
+        if self._latents and dtype.kind != "f":
+            raise ValueError(f"latents must be floats, and the data is {dtype}")
         self.extents[depth] = self.extents.get(depth, Extent()) + extent
+        self.dtypes[depth] = np.result_type(self.dtypes.get(depth, dtype), dtype)
+
+    def units(self, ranges: Mapping[str, Bounds]) -> Units:
+        """Those of the deepest data."""
+        depth = max(self.dtypes, key=list(USUAL).index)
+        return Units.of_values(self.dtypes[depth], ranges[depth], self.unbounded())
 
     def settled(self, depth: str) -> bool:
         """Whether more values of this depth could not change the decision."""
@@ -83,12 +98,16 @@ class Survey:
         """Whether values pass both ends of the given range, as latents do."""
         if not self.given or not (extent := self.extents.get(OTHER)):
             return False
+        if self._latents:
+            return True
         margin = _SLACK * (self.given[1] - self.given[0])
         return extent.low < self.given[0] - margin and extent.high > self.given[1] + margin
 
     def _range(self, depth: str, extent: Extent) -> Bounds:
         if depth in self.reading.ranges:
             return self.reading.ranges[depth]
+        if self._latents:
+            return -1, 1
         if self.reading.first_rules:
             return self.given or _first_guess(depth, extent)
         guess, given = _guess(depth, extent), self.given
@@ -102,6 +121,8 @@ class Survey:
             raise ValueError(
                 f"the images' {extent}, which leaves their range in doubt: "
                 "set value_range (--value-range BLACK WHITE)"
+                + ", or --latents if they are latents"
+                * (extent.low < -1 < 1 < extent.high)
             )
         if given or depth == OTHER or guess != USUAL[depth]:
             say(f"{extent}: taking {guess[0]} as black, {guess[1]} as white")

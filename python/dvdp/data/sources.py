@@ -2,6 +2,8 @@
 
 import shutil
 import zipfile
+from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,14 @@ import numpy as np
 import torch
 
 from dvdp.common.config import TrainConfig
-from dvdp.data.arrays import ArrayImages, StoredArray, as_numpy, image_size, npz_images, npz_labels
-from dvdp.data.datasets import DatasetImages, item_size
+from dvdp.data.arrays import Archive, ArrayImages, StoredArray, first_stored
+from dvdp.data.datasets import DatasetImages, check_dataset, item_array
 from dvdp.data.files import FileImages
+from dvdp.data.image_input import as_numpy
 from dvdp.data.images import Images, Reading
 from dvdp.data.listings import FolderListing, ZipListing
+from dvdp.data.splits import in_split, no_such_split
+from dvdp.data.streams import StreamImages, is_stream, one_pass
 
 
 def is_path(data: Any) -> bool:
@@ -25,11 +30,37 @@ def is_array(data: Any) -> bool:
     return isinstance(data, np.ndarray | torch.Tensor)
 
 
-def own_size(data: Any, layout: str | None) -> tuple[int, ...] | None:
-    """The size of tensors and arrays in memory, which their maker chose. None for other data."""
-    if is_path(data):
+def uses_cache(data: Any, reading: Reading) -> bool:
+    return is_path(data)
+
+
+def chosen_split(data: Any, config: TrainConfig) -> tuple[Any, TrainConfig]:
+    """One dataset of a dict of them, and the settings that remain to be applied to it."""
+    if not (isinstance(data, Mapping) and data and all(isinstance(key, str) for key in data)):
+        return data, config
+    if config.split is None and len(data) > 1:
+        raise ValueError(f"the data has the splits {', '.join(data)}: choose one with split")
+    keys = in_split(data, config.split) if config.split else data.keys()
+    if len(keys) != 1:
+        raise no_such_split(str(config.split), "the data", data)
+    return data[min(keys)], replace(config, split=None)
+
+
+def first_array(data: Any, config: TrainConfig) -> np.ndarray | None:
+    """The first image as (C, H, W), if the data is made of arrays or tensors."""
+    data, config = chosen_split(data, config)
+    if is_stream(data):
+        return item_array(next(one_pass(data)), config)
+    if not (is_path(data) or is_array(data)):
+        check_dataset(data)
+        return item_array(data[0], config)
+    if is_array(data):
+        image = as_numpy(data[0]) if data.ndim and len(data) else None
+    else:
+        image = first_stored(Path(data).expanduser(), config)
+    if image is None or image.ndim not in (2, 3) or not image.size:
         return None
-    return image_size(data.shape[1:], layout) if is_array(data) else item_size(data, layout)
+    return item_array(image, config)
 
 
 def open_images(
@@ -38,16 +69,21 @@ def open_images(
     """The images of a path, an array or a Dataset. `cache` is a folder that may be filled."""
     images: Images
     reading = reading or Reading()
+    data, config = chosen_split(data, config)
+    if config.label_column and config.conditional is False:
+        raise ValueError("label_column needs --conditional")
     if is_path(data):
         try:
             path = Path(data).expanduser().absolute()
             images = _open_path(path, config, cache.absolute(), reading)
         except zipfile.BadZipFile as error:
             raise ValueError(f"{data} is damaged: {error}") from error
+    elif config.split:
+        raise no_such_split(config.split, "the data")
     elif is_array(data):
-        images = ArrayImages(as_numpy(data), None, config, reading)
+        images = _open_array(as_numpy(data), config, reading)
     else:
-        images = DatasetImages(data, config, reading)
+        images = (StreamImages if is_stream(data) else DatasetImages)(data, config, reading)
     if config.channels not in (None, images.shape[0]):
         raise ValueError(f"channels is {config.channels}, but the data has {images.shape[0]}")
     if config.conditional and not images.classes:
@@ -57,25 +93,33 @@ def open_images(
     return images
 
 
+def _open_array(array: np.ndarray | StoredArray, config: TrainConfig, reading: Reading) -> Images:
+    for name in ("split", "image_column", "label_column"):
+        if getattr(config, name):
+            raise ValueError(f"the data is a single array, so {name} does not apply")
+    return ArrayImages(array, config, reading)
+
+
 def _open_path(path: Path, config: TrainConfig, cache: Path, reading: Reading) -> Images:
     if not path.exists():
         raise FileNotFoundError(f"no such file or folder: {path}")
     suffix = "" if path.is_dir() else path.suffix.lower()
     if suffix == ".npy":
-        return ArrayImages(StoredArray.at(path), None, config, reading)
+        return _open_array(StoredArray.at(path), config, reading)
     if suffix == ".npz":
-        array = npz_images(path, cache)
-        labels = None if config.conditional is False else npz_labels(path, array.shape[0], reading)
-        return ArrayImages(array, labels, config, reading)
+        archive = Archive(path, config, cache)
+        return ArrayImages(archive.array(archive.image_key), config, reading, archive)
     if suffix != ".zip" and not path.is_dir():
         raise ValueError(f"{path} is not a folder, or a .zip, .npy or .npz file")
     listing = (ZipListing if suffix else FolderListing)(path, reading.first_rules)
-    return FileImages(listing, config, reading, cache, _cache_bytes(config, cache))
+    once = config.vae and config.crop != "random"  # Its pixels are encoded, and not read again.
+    return FileImages(
+        listing, config, reading, cache, 0 if once else cache_room(config, cache, "images")
+    )
 
 
-def _cache_bytes(config: TrainConfig, cache: Path) -> float:
-    if config.vae:
-        return 0  # The pixels are needed only once.
+def cache_room(config: TrainConfig, cache: Path, kind: str) -> float:
+    """The bytes that files of this kind may take."""
     # The checkpoints need the disk more.
-    held = sum(file.stat().st_size for file in cache.glob("images-*"))
+    held = sum(file.stat().st_size for file in cache.glob(f"{kind}-*"))
     return min(config.cache_gb * 1e9, (shutil.disk_usage(cache.parent).free + held) / 4)

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from dvdp.common.config import TrainConfig
 from dvdp.common.files import LOCK_NAME
-from dvdp.data.arrays import StoredArray, as_numpy, image_size, npz_images
 from dvdp.data.image_input import MODES, upright_size
 from dvdp.data.image_output import to_bytes
 from dvdp.data.images import Images, Reading
 from dvdp.data.listings import FolderListing, ZipListing
-from dvdp.data.sources import is_array, is_path, open_images, own_size
+from dvdp.data.sources import first_array, is_array, is_path, open_images
+from dvdp.data.streams import is_stream
 from dvdp.runs.checkpoints import list_checkpoints
 from dvdp.runs.folder import RunFolder
 from dvdp.runs.run import Run
@@ -50,36 +50,20 @@ def open_set(
     """
     if is_run(data):
         raise ValueError(f"{data} is not a folder of images, or a .zip, .npy or .npz file")
-    try:
-        array = _array_in(data, cache)
-        size = _shared_size(data, array, config.layout) if keep_size else None
-    except zipfile.BadZipFile as error:
-        raise ValueError(f"{data} is damaged: {error}") from error
-    if array is not None:
-        config = replace(config, channels=None)
+    if is_stream(data):
+        raise TypeError("images to be measured need a length and an index: make a list of some")
+    if (first := first_array(data, config)) is not None:
+        size = first.shape[1:] if keep_size else None
+        config = replace(config, channels=None) if is_path(data) or is_array(data) else config
+    else:
+        size = _shared_size(data) if keep_size and is_path(data) else None
     config = replace(config, size=size or config.size)
-    return open_images(data, config, cache, Reading(shared_range=shared))
+    return open_images(data, config, cache, Reading(shared_range=shared, conditioning={}))
 
 
-def _array_in(data: Any, cache: Path) -> np.ndarray | StoredArray | None:
-    if not is_path(data):
-        return as_numpy(data) if is_array(data) else None
+def _shared_size(data: Any) -> tuple[int, ...] | None:
     path = Path(data).expanduser()
-    suffix = path.suffix.lower() if path.is_file() else ""
-    if suffix == ".npz":
-        return npz_images(path, cache)
-    return StoredArray.at(path) if suffix == ".npy" else None
-
-
-def _shared_size(
-    data: Any, array: np.ndarray | StoredArray | None, layout: str | None
-) -> tuple[int, ...] | None:
-    if array is not None:
-        return image_size(array.shape[1:], layout)
-    if not is_path(data):
-        return own_size(data, layout)
-    path = Path(data).expanduser()
-    if not path.exists():
+    if not (path.is_dir() or zipfile.is_zipfile(path)) or path.suffix == ".npz":
         return None
     listing, shared = FolderListing(path) if path.is_dir() else ZipListing(path), None
     for index in range(len(listing)):

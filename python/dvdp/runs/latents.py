@@ -1,5 +1,6 @@
-"""Training and sampling in the latent space of a diffusers `AutoencoderKL`."""
+"""Training and sampling in the latent space of a diffusers `AutoencoderKL` or `VQModel`."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from dvdp.common.files import atomic_path
-from dvdp.common.progress import progress_bar
-from dvdp.data.images import Batch, Images, read_rows, write_rows
+from dvdp.common.progress import progress_bar, say
+from dvdp.data.datasets import same_draws
+from dvdp.data.images import Batch, Images, Shape, View, read_rows, write_rows
+from dvdp.runs.autoencoder_files import autoencoder_config, load_autoencoder
 from dvdp.runs.checkpoints import list_checkpoints
 from dvdp.runs.diffusers_configs import LatentScaling
 from dvdp.runs.folder import RunFolder
-from dvdp.runs.pretrained import find_config, load_pretrained, reduction_of_config
+from dvdp.runs.pretrained import reduction_of_config
 
 # The VAE works at full resolution, so it takes a batch in pieces of about this many pixels.
 _PIXELS_AT_ONCE = {"cpu": 2**17, "cuda": 2**21}
@@ -23,7 +26,7 @@ _MARK = "_dvdp_scaling"
 
 
 def vae_reduction(source: str | None) -> int:
-    return reduction_of_config(find_config("AutoencoderKL", source, "vae")[0]) if source else 1
+    return reduction_of_config(autoencoder_config(source)) if source else 1
 
 
 def mark_scaling(vae: Any) -> None:
@@ -57,10 +60,14 @@ def decode(vae: Any, latents: Tensor) -> Tensor:
         return vae.decode((latents / scaling.scale + scaling.shift).to(vae.dtype)).sample  # type: ignore[no-any-return]
 
 
-def _is_in_a_run(source: Path) -> bool:
+def _is_our_copy(source: Path) -> bool:
+    """Whether this is the VAE in a run, or in a pipeline that was exported from one."""
     run = RunFolder(source.absolute().parent)
-    is_run = run.description.exists() or bool(list_checkpoints(run.checkpoints))
-    return is_run and source.name == run.vae.name
+    if source.name != run.vae.name:
+        return False
+    if (index := run.path / "model_index.json").exists():
+        return bool(json.loads(index.read_bytes()).get("_class_name") == "DVDPPipeline")
+    return run.description.exists() or bool(list_checkpoints(run.checkpoints))
 
 
 class Autoencoder:
@@ -70,12 +77,23 @@ class Autoencoder:
     """
 
     def __init__(self, source: str | Path, device: torch.device, *, stored: bool = False) -> None:
-        self.model: Any = load_pretrained("AutoencoderKL", str(source), "vae").to(device).eval()
+        self.model: Any = load_autoencoder(str(source)).to(device).eval()
         self.device, self.reduction = device, reduction_of_config(self.model.config)
-        if stored or _is_in_a_run(Path(source)):
+        if stored or _is_our_copy(Path(source)):
             restore_scaling(self.model)
         mark_scaling(self.model)
-        self.scaling = LatentScaling.of(self.model.config, device)
+        config = self.model.config
+        self.scaling = LatentScaling.of(config, device)
+        self.channels: int = config.get("vq_embed_dim") or config.latent_channels
+
+    def latent_shape(self, shape: Shape) -> Shape:
+        """Of images with this shape."""
+        if shape[0] != self.model.config.in_channels:
+            raise ValueError(
+                f"the VAE takes {self.model.config.in_channels} channels, "
+                f"but the images have {shape[0]}"
+            )
+        return self.channels, shape[1] // self.reduction, shape[2] // self.reduction
 
     def images_at_once(self, height: int, width: int) -> int:
         return max(1, _PIXELS_AT_ONCE[self.device.type] // (height * width))
@@ -86,9 +104,17 @@ class Autoencoder:
         images = images.to(self.device)
         images = images / 127.5 - 1 if images.dtype == torch.uint8 else images
         with _safe_precision(self.model, self.device):
-            posterior = self.model.encode(images).latent_dist
-        mean = posterior.mean - self.scaling.shift
-        return torch.stack([mean, posterior.std], 1) * self.scaling.scale
+            encoded = self.model.encode(images)
+        if hasattr(encoded, "latent_dist"):
+            mean, deviation = encoded.latent_dist.mean, encoded.latent_dist.std
+        else:  # A VQModel quantizes only when it decodes, as in latent diffusion.
+            mean, deviation = encoded.latents, torch.zeros_like(encoded.latents)
+        return torch.stack([mean - self.scaling.shift, deviation], 1) * self.scaling.scale
+
+    def draw(self, images: Tensor) -> Tensor:
+        """A latent of each image. The noise is from the CPU's generator."""
+        pieces = images.split(self.images_at_once(*images.shape[2:]))
+        return _drawn(torch.cat([self.encode(piece) for piece in pieces]))
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
@@ -97,32 +123,55 @@ class Autoencoder:
         return torch.cat([decode(self.model, piece) for piece in pieces]).clamp(-1, 1)
 
 
-class Latents(Images):
+def _drawn(posteriors: Tensor) -> Tensor:
+    mean, deviation = posteriors.float().unbind(1)
+    return mean + deviation * torch.randn(mean.shape, device="cpu").to(mean.device)
+
+
+def check_latents(latents: Images, vae: Autoencoder) -> None:
+    """Latents that were computed beforehand, for `vae` to decode."""
+    if latents.shape[0] != vae.channels:
+        raise ValueError(f"the VAE's latents have {vae.channels} channels, not {latents.shape[0]}")
+    with same_draws():
+        deviation = latents.pixels(np.linspace(0, len(latents) - 1, 16, dtype=int)).std()
+    scale = vae.model.config.scaling_factor
+    if (
+        abs(np.log(scale)) > 0.5
+        and deviation
+        and abs(np.log(deviation * scale)) < abs(np.log(deviation))
+    ):
+        say(
+            f"the latents have a deviation of {deviation:.2g}, so they seem to be unscaled: "
+            f"multiply them by the VAE's scaling_factor ({scale:g}), or set that to 1"
+        )
+
+
+class LiveLatents(View):
+    """Images that differ at each visit, so that every batch goes through the VAE."""
+
+    def __init__(self, images: Images, vae: Autoencoder) -> None:
+        super().__init__(images)
+        self.shape, self._vae = vae.latent_shape(images.shape), vae
+
+    def finish(self, batch: Batch) -> Batch:
+        return self.source.finish(batch._replace(images=self._vae.draw(batch.images)))
+
+
+class Latents(View):
     """Cached posteriors of images. Each visit draws a fresh latent from one."""
 
-    def __init__(self, images: Images, vae: Autoencoder, flip: bool, cache: Path) -> None:
-        if images.shape[0] != vae.model.config.in_channels:
-            raise ValueError(
-                f"the VAE takes {vae.model.config.in_channels} channels, "
-                f"but the images have {images.shape[0]}"
-            )
-        height, width = (side // vae.reduction for side in images.shape[1:])
-        self.shape = (vae.model.config.latent_channels, height, width)
-        self.fingerprint, self.classes, self._count = (
-            images.fingerprint,
-            images.classes,
-            len(images),
-        )
+    def __init__(
+        self, images: Images, vae: Autoencoder, flip: bool, cache: Path, resize: int | None = None
+    ) -> None:
+        super().__init__(images)
+        self.shape = vae.latent_shape(images.shape)
         # The latent of a mirrored image is not the mirrored latent, so both are kept.
-        stem = f"latents-{images.fingerprint}-{'mirrored' if flip else 'plain'}"
+        stem = f"latents-{images.fingerprint}-{'mirrored' if flip else 'plain'}{resize or ''}"
         self._rows, labels = cache.absolute() / f"{stem}.npy", cache / f"{stem}.labels.npy"
         if not (self._rows.exists() and labels.exists()):
             with atomic_path(labels, "labels") as draft, draft.open("wb") as file:
                 np.save(file, self._encode(images, vae, 1 + flip))
         self.labels = np.load(labels) if self.classes else None
-
-    def __len__(self) -> int:
-        return self._count
 
     def _encode(self, images: Images, vae: Autoencoder, views: int) -> np.ndarray:
         labels = np.zeros(len(self), np.int64)
@@ -133,7 +182,7 @@ class Latents(Images):
         ):
             for start in range(0, len(self), at_once):
                 indices = np.arange(start, min(len(self), start + at_once))
-                pixels, batch_labels = images.batch(indices, np.zeros(len(indices), bool))
+                pixels, batch_labels, _ = images.batch(indices, np.zeros(len(indices), bool))
                 encoded = [vae.encode(view) for view in (pixels, pixels.flip(3))[:views]]
                 append(torch.stack(encoded, 1).cpu().numpy())
                 labels[indices] = 0 if batch_labels is None else batch_labels.numpy()
@@ -142,6 +191,5 @@ class Latents(Images):
 
     def batch(self, indices: np.ndarray, flips: np.ndarray) -> Batch:
         rows = torch.from_numpy(read_rows(self._rows, indices, flips.astype(np.int64)))
-        mean, deviation = rows.float().unbind(1)
         labels = None if self.labels is None else torch.from_numpy(self.labels[indices])
-        return mean + deviation * torch.randn_like(mean), labels
+        return Batch(_drawn(rows), labels, self.as_tensors(self.conditioning_at(indices), flips))

@@ -1,6 +1,8 @@
 """Finds diffusers models in a folder or on the Hugging Face hub."""
 
 import json
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,26 @@ def find_config(kind: str, source: str, subfolder: str) -> tuple[dict[str, Any],
 
 def load_pretrained(kind: str, source: str, subfolder: str) -> Any:
     place = find_config(kind, source, subfolder)[1]
-    return diffusers_class(kind).from_pretrained(source, subfolder=place).float()
+    load = partial(diffusers_class(kind).from_pretrained, source, subfolder=place)
+    try:
+        return load(variant=_only_variant(Path(source, place or ""))).float()
+    except OSError:
+        if Path(source).exists():
+            raise
+        with suppress(OSError):  # The hub's files cannot be listed offline.
+            return load(variant="fp16").float()
+        raise
+
+
+def _only_variant(folder: Path) -> str | None:
+    """The "fp16" in the name of a folder's weights, unless it also has them in full precision."""
+    names = (path.name.split(".") for path in folder.glob("diffusion_pytorch_model*"))
+    variants = {
+        parts[1].partition("-")[0] if len(parts) == 3 else ""
+        for parts in names
+        if parts[-1] != "json"
+    }
+    return min(variants, default="") or None
 
 
 def reduction_of_config(config: dict[str, Any]) -> int:

@@ -3,7 +3,9 @@
 import os
 import signal
 from collections.abc import Generator
+from contextlib import closing
 from enum import IntEnum
+from itertools import islice
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from dvdp.common.config import TrainConfig
 from dvdp.common.ranks import Ranks
 from dvdp.data.images import Batch, Images
+from dvdp.data.streams import StreamImages
 from dvdp.training.signals import STOP_SIGNALS
 from dvdp_kernels import runtime
 
@@ -26,6 +29,7 @@ class Stream(IntEnum):
     STAGE = 2
     BATCH = 3
     NOISE = 4
+    LATENTS = 8
 
 
 def _rng(seed: int, stream: Stream, *place: int) -> np.random.Generator:
@@ -42,6 +46,12 @@ def seed_torch(seed: int, stream: Stream, *place: int, cuda: bool = False) -> No
 def stage_of_step(seed: int, step: int, stages: int) -> int:
     """Uniform, and the same on every rank. Each round of `stages` steps holds every stage once."""
     return int(_rng(seed, Stream.STAGE, step // stages).permutation(stages)[step % stages])
+
+
+def _flips(config: TrainConfig, rank: int, step: int, count: int) -> np.ndarray:
+    """Also seeds the step's crops and transforms."""
+    seed_torch(config.seed, Stream.BATCH, rank, step)
+    return (torch.rand(count, device="cpu") < 0.5).numpy() & config.flip
 
 
 class Batches(Dataset[Batch]):
@@ -64,9 +74,23 @@ class Batches(Dataset[Batch]):
         return np.concatenate(pieces)
 
     def __getitem__(self, step: int) -> Batch:
-        seed_torch(self.config.seed, Stream.BATCH, self.rank, step)
-        flips = (torch.rand(self.share, device="cpu") < 0.5).numpy() & self.config.flip
+        flips = _flips(self.config, self.rank, step, self.share)
         return self.images.batch(self.indices(step), flips)
+
+
+def _stream_batches(
+    stream: StreamImages, config: TrainConfig, ranks: Ranks, steps: range
+) -> Generator[Batch, None, None]:
+    """Ranks that see the same items share them out. Otherwise the stream has done that itself."""
+    share = config.batch_size // ranks.count
+    highest, lowest = ranks.largest(stream.checksum, -stream.checksum)
+    taken, first = (config.batch_size, ranks.rank * share) if highest == -lowest else (share, 0)
+    items = stream.items_from((steps.start - stream.first_step) * taken)
+    for step in steps:
+        own = list(islice(items, taken))[first : first + share]
+        flips = _flips(config, ranks.rank, step, share)
+        start = (step - stream.first_step) * taken + first
+        yield stream.as_batch(stream.examples_of(own, range(start, start + share)), flips)
 
 
 def _leave_signals_to_the_trainer(worker: int) -> None:
@@ -78,7 +102,21 @@ def _leave_signals_to_the_trainer(worker: int) -> None:
 def load_batches(
     images: Images, config: TrainConfig, ranks: Ranks, steps: range
 ) -> Generator[Batch, None, None]:
-    """This rank's batches for `steps`, made ahead by workers and pinned where there is a GPU."""
+    """This rank's batches for `steps`."""
+    if images.stream is None:
+        batches = _indexed_batches(images, config, ranks, steps)
+    else:
+        batches = _stream_batches(images.stream, config, ranks, steps)
+    with closing(batches):
+        for step, batch in zip(steps, batches, strict=True):
+            seed_torch(config.seed, Stream.LATENTS, ranks.rank, step)
+            yield images.finish(batch)
+
+
+def _indexed_batches(
+    images: Images, config: TrainConfig, ranks: Ranks, steps: range
+) -> Generator[Batch, None, None]:
+    """Made ahead by workers, and pinned where there is a GPU."""
     on_gpu, workers = ranks.device.type == "cuda", config.workers
     if workers is None:
         # On a CPU the network needs every core, and takes far longer than a batch.

@@ -121,13 +121,15 @@ class TrainingLoop:
         self.log = TrainingLog(self.folder, self.first_step, self.config)
         return self.log
 
-    def _step(self, images: torch.Tensor, labels: torch.Tensor | None) -> None:
+    def _step(self, images: torch.Tensor, labels: torch.Tensor | None, others: dict) -> None:
         seed, on_gpu = self.config.seed, self.ranks.device.type == "cuda"
         stage = stage_of_step(seed, self.step, self.process.stages)
         seed_torch(seed, Stream.NOISE, self.ranks.rank, self.step, cuda=on_gpu)
         self.step += 1
         rate = self.config.learning_rate(self.step)
-        self.tally.add(self.step, stage, *self.train_step(images, labels, stage, rate))
+        self.tally.add(
+            self.step, stage, *self.train_step(images, {"labels": labels, **others}, stage, rate)
+        )
 
     def _observe(self, step: int, stage: int, loss: float) -> None:
         watch, was_risen = self.watch, self.watch.risen

@@ -84,7 +84,8 @@ def train(
             return load_run(folder.path, device=ranks.device, model=model)
 
         seed_torch(chosen.seed, Stream.WEIGHTS)
-        images, vae, judge = prepare_data(data, chosen, folder, ranks, stored, new_data)
+        prepared = prepare_data(data, chosen, folder, ranks, stored, new_data)
+        images, vae, judge = prepared.images, prepared.vae, prepared.judge
         seed_torch(chosen.seed, Stream.WEIGHTS)
         rebuilt = model is None
         if model is None and stored and (checkpoint or stored.network["kind"] == "custom"):
@@ -209,9 +210,10 @@ def _rebuilt(stored: Description, config: TrainConfig) -> nn.Module:
 def _announce(loop: TrainingLoop, model: nn.Module) -> None:
     description, ranks = loop.description, loop.ranks
     classes, kind = description.classes, "latents" if loop.config.vae else "images"
+    count = f"{description.data['count']:,}" if description.data["count"] else "a stream of"
     names = ", ".join(classes[:5]) + (", ..." if classes[5:] else "")
     say(
-        f"data: {description.data['count']:,} {kind} of {'×'.join(map(str, description.shape))}, "
+        f"data: {count} {kind} of {'×'.join(map(str, description.shape))}, "
         + (f"{len(classes)} classes ({names})" if classes else "no classes")
     )
     say(
