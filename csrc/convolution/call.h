@@ -12,11 +12,13 @@ struct Images {
   int64_t height, width, channels;
 };
 
-// float32 or bfloat16 values, with the strides of (output, input, tap). Either channel stride is 1,
-// or the taps and the inputs are dense together.
+enum Stored { kFloat32, kBFloat16, kFloat16 };
+
+// With the strides of (output, input, tap). Either channel stride is 1, or the taps are dense
+// together with one kind of channel.
 struct Filters {
   void* data;
-  bool is_float;
+  int stored;
   int64_t outputs, inputs, strides[3];
 };
 
@@ -56,30 +58,36 @@ struct SchemeKernels {
   void (*pack)(const Filters& filters, int64_t panel, char* packed);
   // Needs room for the tiles' points and one panel's sums, and for its filters if it packs them.
   void (*convolve)(const ConvCall& call, Range tiles, Range panels, char* room);
-  // Writes, or adds to, these panels of `call.filters`, which are channels-last. Needs room for
+  // Writes, or adds to, these panels of `call.filters`. Needs room for
   // the points of those of x and of one panel of y, and for the sums of kGradientRows by one panel.
   void (*gradient)(const ConvCall& call, Range tiles, Range x_panels, Range y_panels, bool add,
                    char* room);
 };
 
-// (sample, token, 3, head, depth) values, and a result without the 3. 16 divides tokens and depth.
-struct AttentionCall {
-  void *qkv, *out;
-  int64_t tokens, heads, depth;
+// (sample, token, head, depth) values, whose last two axes are dense.
+struct Tokens {
+  void* data;
+  int64_t count, per_sample, per_token;
 };
 
-// The queries that are worked on at a time.
-constexpr int64_t kQueryRows = 24;
+struct AttentionCall {
+  Tokens queries, keys, values, out;
+  int64_t heads, depth;
+};
+
+// The queries, and the keys, that are worked on at a time.
+constexpr int64_t kQueryBlock = 64, kKeyBlock = 96;
 
 struct MatrixKernels {
   int64_t element_size;
   int64_t (*panel_width)(int64_t channels);
   // In the order of schemes.h. The adjoints have no `gradient`.
   SchemeKernels schemes[6];
-  // Adds up `parts` arrays of `count` values into the given stretch of `filters`.
-  void (*add_up)(const float* parts, int64_t part_count, int64_t count, Range stretch,
+  // Adds up channels-last arrays of `count` values into one output's filters.
+  void (*add_up)(const float* parts, int64_t part_count, int64_t count, int64_t output,
                  const Filters& filters);
-  // Needs room for one head's keys and values, and kQueryRows queries' results, scores and weights.
+  int64_t (*attention_bytes)(const AttentionCall& call);
+  // Needs that much room.
   void (*attend)(const AttentionCall& call, int64_t sample, int64_t head, Range queries,
                  char* room);
 };

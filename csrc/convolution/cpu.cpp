@@ -50,7 +50,7 @@ char* scratch(int64_t bytes) {
 }
 
 using Shape = std::array<int64_t, 4>;  // samples, channels, height, width
-using Source = std::tuple<uintptr_t, bool, std::array<int64_t, 3>>;  // address, is_float, strides
+using Source = std::tuple<uintptr_t, int, std::array<int64_t, 3>>;  // address, Stored, strides
 
 // One scheme on one instruction set, for these numbers of channels.
 class Layer {
@@ -146,7 +146,13 @@ class Layer {
         if (!of_x.size() || !of_y.size()) continue;
         const Range own = Range{0, blocks}.share(share % parts, parts);
         ConvCall part = call;
-        if (blocks > 1) part.filters = {sums + share % parts * count, true};
+        if (blocks > 1) {
+          part.filters = {sums + share % parts * count,
+                          kFloat32,
+                          outputs_,
+                          inputs_,
+                          {scheme_.taps * inputs_, 1, inputs_}};
+        }
         for (int64_t block = own.begin; block < own.end; ++block) {
           scheme_.gradient(part, tiles.share(block, blocks), of_x, of_y, block > own.begin,
                            rooms + share * room);
@@ -155,7 +161,7 @@ class Layer {
       if (blocks > 1) {
 #pragma omp for schedule(static)
         for (int64_t output = 0; output < outputs_; ++output) {
-          kernel_.add_up(sums, parts, count, Range{0, count}.share(output, outputs_), call.filters);
+          kernel_.add_up(sums, parts, count, output, call.filters);
         }
       }
     }
@@ -166,9 +172,9 @@ class Layer {
   int64_t panel_bytes() const { return points_bytes(width_ * row_bytes_); }
 
   Filters filters_of(const Source& source) const {
-    const auto& [address, is_float, strides] = source;
+    const auto& [address, stored, strides] = source;
     void* const data = reinterpret_cast<void*>(address);
-    return {data, is_float, outputs_, inputs_, {strides[0], strides[1], strides[2]}};
+    return {data, stored, outputs_, inputs_, {strides[0], strides[1], strides[2]}};
   }
 
   ConvCall call_of(uintptr_t x, const Shape& x_shape, uintptr_t y, const Shape& y_shape,
@@ -189,17 +195,25 @@ class Layer {
   const int64_t row_bytes_;
 };
 
-void attend(int set, uintptr_t qkv, uintptr_t out, const Shape& shape, int threads) {
+using TokenSource = std::array<int64_t, 4>;  // address, count, and the two strides
+
+void attend(int set, const std::array<TokenSource, 4>& operands, int64_t samples, int64_t heads,
+            int64_t depth, int threads) {
   const MatrixKernels& kernel = kernels_for(set);
-  const int64_t tokens = shape[1], heads = shape[2], depth = shape[3], size = kernel.element_size;
-  const AttentionCall call{(void*)qkv, (void*)out, tokens, heads, depth};
-  const int64_t room = 2 * tokens * depth * size + kQueryRows * (4 * depth + (4 + size) * tokens);
+  const auto tokens = [&](int index) {
+    const auto& [address, count, per_sample, per_token] = operands[index];
+    return Tokens{reinterpret_cast<void*>(address), count, per_sample, per_token};
+  };
+  const AttentionCall call{tokens(0), tokens(1), tokens(2), tokens(3), heads, depth};
+  const int64_t room = kernel.attention_bytes(call), count = call.queries.count;
+  const int64_t blocks = divide_up(count, kQueryBlock);
   char* const rooms = scratch(threads * room);
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
   for (int share = 0; share < threads; ++share) {
-    const Range queries = Range{0, shape[0] * heads * tokens}.share(share, threads);
-    queries.by_runs_of(tokens, [&](int64_t head, Range own) {
-      kernel.attend(call, head / heads, head % heads, own, rooms + share * room);
+    const Range pieces = Range{0, samples * heads * blocks}.share(share, threads);
+    pieces.by_runs_of(blocks, [&](int64_t head, Range own) {
+      const Range queries{own.begin * kQueryBlock, std::min(count, own.end * kQueryBlock)};
+      kernel.attend(call, head / heads, head % heads, queries, rooms + share * room);
     });
   }
 }

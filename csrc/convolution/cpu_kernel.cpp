@@ -21,6 +21,7 @@ const MatrixKernels DVDP_KERNEL = {
      kernels_of<Enlarge>(gradient<Enlarge>), kernels_of<Reduce>(gradient<Reduce>),
      kernels_of<EnlargeAdjoint>(), kernels_of<ReduceAdjoint>()},
     add_up,
+    attention_bytes,
     attend};
 
 }  // namespace dvdp

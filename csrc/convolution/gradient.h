@@ -34,22 +34,44 @@ void transform_panel(const ConvCall& call, const Images& images, int step, int l
   }
 }
 
-// Turns the sums of kGradientRows outputs by one panel of inputs into their taps.
+// Writes the taps of kLanes inputs of one output. `per_tap` is 1 if the taps lie between them.
+template <int Taps, class Target>
+DVDP_INLINE void store_taps(Target* to, int64_t per_tap, const Floats* taps) {
+  Floats mixed[Taps];
+  if (Taps > 1 && per_tap == 1) {
+    float run[Taps * kLanes];
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) {
+#pragma GCC unroll 9
+      for (int i = 0; i < Taps; ++i) run[lane * Taps + i] = taps[i][lane];
+    }
+    memcpy(mixed, run, sizeof run);
+    taps = mixed, per_tap = kLanes;
+  }
+#pragma GCC unroll 9
+  for (int i = 0; i < Taps; ++i) store_lanes(to + i * per_tap, taps[i]);
+}
+
+// Turns the sums of kGradientRows outputs by one panel of inputs into their taps. Only
+// channels-last filters can be added to.
 template <class Scheme, class Target>
-void write_taps(const Floats* sums, int64_t stride, int64_t vectors, Target* to, int64_t inputs,
-                bool add) {
-  for (int64_t row = 0; row < kGradientRows; ++row, to += kTaps<Scheme> * inputs) {
+void write_taps(const Floats* sums, int64_t stride, int64_t vectors, Target* to,
+                const int64_t* strides, bool add) {
+  const int64_t per_output = strides[0], per_input = strides[1], per_tap = strides[2];
+  for (int64_t row = 0; row < kGradientRows; ++row, to += per_output) {
     for (int64_t v = 0; v < vectors; ++v, ++sums) {
       Floats points[kPoints<Scheme>], taps[kTaps<Scheme>];
 #pragma GCC unroll 16
       for (int i = 0; i < kPoints<Scheme>; ++i) points[i] = sums[i * stride];
       both_ways<Scheme::filter, true>(points, taps);
+      Target* const at = to + v * kLanes * per_input;
 #pragma GCC unroll 9
       for (int i = 0; i < kTaps<Scheme>; ++i) {
-        Target* const at = to + i * inputs + v * kLanes;
-        __builtin_prefetch(at + kGradientRows * kTaps<Scheme> * inputs, 0, 2);
-        store_lanes(at, add ? taps[i] + load_lanes(at) : taps[i]);
+        __builtin_prefetch(at + i * (per_tap == 1 ? kLanes : per_tap) + kGradientRows * per_output,
+                           0, 2);
+        if (add) taps[i] += load_lanes(at + i * per_tap);
       }
+      store_taps<kTaps<Scheme>>(at, per_tap, taps);
     }
   }
 }
@@ -81,24 +103,31 @@ void gradient(const ConvCall& shared, Range tiles, Range x_panels, Range y_panel
       for (int64_t row = 0; row < y_width; row += kGradientRows) {
         multiply<true>({room + row * 4, x_panel(input), sums, kGradientRows, depth, y_width * 4},
                        vectors, kPoints<Scheme>, strides);
-        const auto write = [&](auto* target) {
-          target += (first + row) * kTaps<Scheme> * inputs + input;
-          write_taps<Scheme>(sums, strides.sums / sizeof(Floats), vectors, target, inputs, add);
-        };
-        call.filters.is_float ? write(static_cast<float*>(call.filters.data))
-                              : write(static_cast<BFloat16*>(call.filters.data));
+        with_values(call.filters, [&](auto* target) {
+          const int64_t* const steps = call.filters.strides;
+          target += (first + row) * steps[0] + input * steps[1];
+          write_taps<Scheme>(sums, strides.sums / sizeof(Floats), vectors, target, steps, add);
+        });
       }
     }
   }
 }
 
-void add_up(const float* parts, int64_t part_count, int64_t count, Range stretch,
+void add_up(const float* parts, int64_t part_count, int64_t count, int64_t output,
             const Filters& filters) {
-  for (int64_t i = stretch.begin; i < stretch.end; i += kLanes) {
-    Floats sum{};
-    for (int64_t part = 0; part < part_count; ++part) sum += load_lanes(parts + part * count + i);
-    filters.is_float ? store_lanes(static_cast<float*>(filters.data) + i, sum)
-                     : store_lanes(static_cast<BFloat16*>(filters.data) + i, sum);
+  const auto [per_output, per_input, per_tap] = filters.strides;
+  const int64_t inputs = filters.inputs, tap_count = per_output / inputs;
+  for (int64_t input = 0; input < inputs; input += kLanes) {
+    Floats taps[kMostTaps] = {};
+    for (int64_t part = 0; part < part_count; ++part) {
+      const float* const from = parts + part * count + output * per_output + input;
+      for (int64_t i = 0; i < tap_count; ++i) taps[i] += load_lanes(from + i * inputs);
+    }
+    const int64_t at = output * per_output + input * per_input, step = per_tap;
+    with_values(filters, [&](auto* to) {
+      tap_count == 1 ? store_taps<1>(to + at, step, taps)
+                     : store_taps<kMostTaps>(to + at, step, taps);
+    });
   }
 }
 

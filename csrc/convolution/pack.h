@@ -1,6 +1,8 @@
 // Transforms one panel of filters into the layout [point][input / kDepth][output in the panel].
 #pragma once
 
+#include <type_traits>
+
 #include "tiles.h"
 
 namespace dvdp {
@@ -38,6 +40,27 @@ __attribute__((noinline)) void read_taps(const Filters& filters, int taps, int64
     }
     return;
   }
+  if (per_tap < 0) {  // An adjoint's outputs, whose taps lie between them, in reverse.
+    for (int k = 0; k < kLanes; ++k) {
+      const Source* const from = first + k * per_input - (taps - 1);
+      float run[kMostTaps * kLanes];
+      for (int part = 0; part < taps; ++part) {
+        __builtin_prefetch(from + kLanes * per_input + part * kLanes, 0, 2);
+        store_lanes(run + part * kLanes, load_lanes(from + part * kLanes));
+      }
+      Floats rows[kLanes];
+      static_assert(kLanes >= kMostTaps - 1);
+      // Row i begins at output i's second tap, so that no row reads past the run.
+      for (int i = 0; i < kLanes; ++i) {
+        values[k * taps + taps - 1][i] = run[i * taps];
+        rows[i] = Floats{};
+        memcpy(&rows[i], run + i * taps + 1, (kMostTaps - 1) * sizeof(float));
+      }
+      transpose(rows);
+      for (int tap = 0; tap < taps - 1; ++tap) values[k * taps + tap] = rows[taps - 2 - tap];
+    }
+    return;
+  }
   // These outputs' values are one stretch of memory. The next is fetched in order meanwhile.
   const Source* ahead = first - input * per_input + kLanes * (per_output + input * taps);
   const bool by_tap = per_input == 1;
@@ -60,8 +83,9 @@ __attribute__((noinline)) void pack(const Filters& filters, int64_t panel, char*
   const int64_t vectors = panel_width(filters.outputs) / kLanes, runs = filters.inputs / kLanes;
   const int64_t row_bytes = vectors * sizeof(Words);
   const int64_t stride = point_bytes(filters.inputs / kDepth * row_bytes);
-  const auto read = filters.is_float ? read_taps<float> : read_taps<BFloat16>;
-  const bool outputs_adjacent = filters.strides[0] == 1;
+  const auto read = with_values(
+      filters, [](auto* values) { return &read_taps<std::remove_pointer_t<decltype(values)>>; });
+  const bool outputs_adjacent = filters.strides[0] < filters.strides[1];
   for (int64_t index = 0; index < vectors * runs; ++index) {  // in the order of the source
     const int64_t vector = outputs_adjacent ? index % vectors : index / runs;
     const int64_t input = (outputs_adjacent ? index / vectors : index % runs) * kLanes;

@@ -57,6 +57,8 @@ struct ReduceAdjoint {
   static constexpr Matrix result{2, 3, {{0, 1, 0}, {1, 0, 1}}};
 };
 
+constexpr int kMostTaps = 9;
+
 template <class Scheme>
 constexpr int kPoints = Scheme::data.rows * Scheme::data.rows;
 template <class Scheme>

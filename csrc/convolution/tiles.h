@@ -34,6 +34,14 @@ constexpr int kDepth = 4 / kElementBytes;
 constexpr int kMostVectors = kLanes / 4;               // of a panel
 constexpr int kAccumulators = kLanes == 16 ? 24 : 12;  // three quarters of the registers
 
+// Calls `use` with a pointer to the filters, of their own type.
+template <class Use>
+DVDP_INLINE auto with_values(const Filters& filters, Use use) {
+  if (filters.stored == kFloat32) return use(static_cast<float*>(filters.data));
+  if (filters.stored == kBFloat16) return use(static_cast<BFloat16*>(filters.data));
+  return use(static_cast<Float16*>(filters.data));
+}
+
 int64_t panel_width(int64_t channels) {
   int64_t width = kMostVectors * kLanes;
   while (channels % width) width /= 2;

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from dvdp.diffusion.process import Process as Process
     from dvdp.diffusion.solvers import SAMPLERS as SAMPLERS
     from dvdp.evaluation.scores import evaluate as evaluate
+    from dvdp.fusion import fuse as fuse
+    from dvdp.fusion import fusion_report as fusion_report
+    from dvdp.fusion import unfuse as unfuse
     from dvdp.runs.run import Run as Run
     from dvdp.runs.run import load_run as load_run
     from dvdp.training.start import train as train
@@ -35,8 +38,11 @@ _MODULE_OF = {
     "UNet": "unet.network",
     "UNetConfig": "unet.config",
     "evaluate": "evaluation.scores",
+    "fuse": "fusion",
+    "fusion_report": "fusion",
     "load_run": "runs.run",
     "train": "training.start",
+    "unfuse": "fusion",
     "variational_bound": "diffusion.likelihood",
     "watcher": "diffusion.loop",
 }

@@ -1,4 +1,4 @@
-"""Self-attention on the convolutions' matrix product. It has no gradient."""
+"""Attention on the convolutions' matrix product. It has no gradient."""
 
 import torch
 from torch import Tensor
@@ -6,10 +6,14 @@ from torch import Tensor
 from ...runtime import cpu
 
 
-def attend(kernel: int, qkv: Tensor) -> Tensor:
-    samples, tokens, _, heads, depth = qkv.shape
-    qkv = qkv.contiguous().resolve_neg()
-    out, sizes = qkv.new_empty((samples, tokens, heads * depth)), (samples, tokens, heads, depth)
+def attend(kernel: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    samples, tokens, heads, depth = query.shape
+    parts = [
+        (t if t.stride()[2:] == (depth, 1) else t.contiguous()).resolve_neg()
+        for t in (query, key, value)
+    ]
+    out = query.new_empty((samples, tokens, heads * depth))
+    operands = [(t.data_ptr(), t.shape[1], *t.stride()[:2]) for t in (*parts, out)]
     launch = cpu.extension().convolution.attend
-    launch(kernel, qkv.data_ptr(), out.data_ptr(), sizes, torch.get_num_threads())
+    launch(kernel, operands, samples, heads, depth, torch.get_num_threads())
     return out

@@ -1,4 +1,4 @@
-"""Self-attention by torch, on any device and with gradients."""
+"""Attention by torch, on any device and with gradients."""
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +11,10 @@ from ..convolution import HAS_AMX
 _MOST_PLAIN_TOKENS = 0 if HAS_AMX else 256
 
 
-def attend(qkv: Tensor) -> Tensor:
-    # Unbinding first makes backward stack the three gradients in the layout of `qkv`.
-    query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
-    if qkv.is_cpu and qkv.dtype == torch.bfloat16 and 16 < qkv.shape[1] <= _MOST_PLAIN_TOKENS:
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    tokens = max(query.shape[2], key.shape[2])
+    if query.is_cpu and query.dtype == torch.bfloat16 and 16 < tokens <= _MOST_PLAIN_TOKENS:
         mixed = ((query * query.shape[3] ** -0.5) @ key.mT).softmax(-1) @ value
     else:
         mixed = F.scaled_dot_product_attention(query, key, value)

@@ -35,8 +35,9 @@ class Derivatives:
             return _adjoint(lambda w: reference.convolve(x, w, layer.scheme), weight, grad)
         place, self._place = self._place, None
         if place is None:
-            dtype = torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32
-            place = torch.empty_like(weight, dtype=dtype, memory_format=layer.layout)
+            dtype = weight.dtype if weight.itemsize == 2 else torch.float32
+            layout = torch.contiguous_format if weight.is_contiguous() else layer.layout
+            place = torch.empty_like(weight, dtype=dtype, memory_format=layout)
         return layer.weight_gradient(grad, x, place)
 
 

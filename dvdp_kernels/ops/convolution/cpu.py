@@ -12,9 +12,10 @@ from ...runtime.torch_private import allocator
 from .operands import Scheme, dense, fits
 
 Convolution = Callable[[Tensor], Tensor]
-Source = tuple[int, bool, tuple[int, ...]]  # a weight's address, whether it is float32, its strides
+Source = tuple[int, int, tuple[int, ...]]  # a weight's address, its place in _STORED, its strides
+_STORED = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/convolution/call.h
 _ADJOINTS = (0, 1, 4, 5)
-_NO_SOURCE = (0, False, (0, 0, 0))
+_NO_SOURCE = (0, 0, (0, 0, 0))
 
 
 class _Side(NamedTuple):
@@ -26,13 +27,19 @@ class _Side(NamedTuple):
 
 
 class Layer:
-    """A scheme for weights of one shape. A matrix acts on the last axis, as in `F.linear`."""
+    """A scheme for weights of one shape. A matrix acts on the last axis, as in `F.linear`.
 
-    def __init__(self, kernel: int, scheme: Scheme, shape: torch.Size) -> None:
+    Images have `dtype`, by default the kernel's own. Any other is converted at each call.
+    """
+
+    def __init__(
+        self, kernel: int, scheme: Scheme, shape: torch.Size, dtype: torch.dtype | None = None
+    ) -> None:
         if not fits(shape, scheme) or kernel > cpu.instruction_set():
             raise ValueError(f"no {scheme.name} kernel for weights of shape {tuple(shape)}")
         self.scheme, self.shape = scheme, shape
-        self.dtype = torch.bfloat16 if kernel == cpu.AVX512_BF16 else torch.float32
+        self._element = torch.bfloat16 if kernel == cpu.AVX512_BF16 else torch.float32
+        self.dtype = dtype or self._element
         self._outputs, self._inputs = shape[:2]
         self._is_matrix, self._taps = len(shape) == 2, shape[2:].numel()
         self.layout = torch.contiguous_format if self._is_matrix else torch.channels_last
@@ -47,20 +54,20 @@ class Layer:
 
     def input_gradient(self, grad: Tensor, weight: Tensor, x_shape: torch.Size) -> Tensor:
         x_side, y_side = self._sides(x_shape)
-        grad, weight = self._gradient(grad, y_side), self._readable(weight, channels_last=True)
+        grad, weight = self._gradient(grad, y_side), self._readable(weight)
         # The channels change places, and the taps are read backwards.
-        last_tap = weight.data_ptr() + (self._taps - 1) * self._inputs * weight.element_size()
-        strides = (1, self._taps * self._inputs, -self._inputs)
-        source, out = (last_tap, weight.dtype is torch.float32, strides), x_side.allocate()
+        address, stored, (per_output, per_input, per_tap) = self._source(weight)
+        last_tap = address + (self._taps - 1) * per_tap * weight.element_size()
+        source, out = (last_tap, stored, (per_input, per_output, -per_tap)), x_side.allocate()
         images = (grad.data_ptr(), y_side.as_image, out.data_ptr(), x_side.as_image)
         self._adjoint.convolve(*images, 0, source, 0, torch.get_num_threads())
-        return out
+        return out.to(self.dtype)
 
     def weight_gradient(self, grad: Tensor, x: Tensor, out: Tensor) -> Tensor:
-        """Fills and returns `out`, which is float32 or bfloat16, in `layout`."""
+        """Fills and returns `out`, which is contiguous or in `layout`."""
         x_side, y_side = self._sides(x.shape)
-        x, grad = dense(x, self.dtype, self.layout), self._gradient(grad, y_side)
-        if self._readable(out, channels_last=True) is not out:
+        x, grad = self._image(x), self._gradient(grad, y_side)
+        if self._readable(out) is not out:
             raise ValueError(f"cannot write a gradient to {out.dtype} with strides {out.stride()}")
         if not x.numel():
             return out.zero_()
@@ -77,12 +84,16 @@ class Layer:
         self, packed: Tensor | None, source: Source, bias: Tensor | None, x: Tensor
     ) -> Tensor:
         x_side, y_side = self._sides(x.shape)
-        x, y = dense(x, self.dtype, self.layout), y_side.allocate()
+        x, y = self._image(x), y_side.allocate()
         images = (x.data_ptr(), x_side.as_image, y.data_ptr(), y_side.as_image)
         room = 0 if packed is None else packed.data_ptr()
         added = 0 if bias is None else bias.data_ptr()
         self._forward.convolve(*images, room, source, added, torch.get_num_threads())
-        return y
+        return y if self.dtype is self._element else y.to(self.dtype)
+
+    def _image(self, x: Tensor) -> Tensor:
+        x = dense(x, self.dtype, self.layout)
+        return x if self.dtype is self._element else x.to(self._element)
 
     def _find_sides(self, shape: torch.Size) -> tuple[_Side, _Side]:
         if self._is_matrix and shape[-1:] == (self._inputs,):
@@ -97,14 +108,14 @@ class Layer:
         return self._side(*shape), self._side(samples, self._outputs, *sides)
 
     def _side(self, *sizes: int) -> _Side:
-        like = torch.empty(sizes, dtype=self.dtype, device="meta", memory_format=self.layout)
+        like = torch.empty(sizes, dtype=self._element, device="meta", memory_format=self.layout)
         as_image = (1, sizes[-1], 1, like.shape[:-1].numel()) if self._is_matrix else sizes
         return _Side(like.shape, as_image, allocator(like, torch.device("cpu")))
 
     def _gradient(self, grad: Tensor, side: _Side) -> Tensor:
         if grad.shape != side.shape:
             raise ValueError(f"a gradient of shape {tuple(grad.shape)} does not fit the result")
-        return dense(grad, self.dtype, self.layout)
+        return self._image(grad)
 
     def _wide(self, bias: Tensor | None) -> Tensor | None:
         if bias is None:
@@ -113,18 +124,18 @@ class Layer:
             raise ValueError(f"a bias of shape {tuple(bias.shape)} does not fit")
         return dense(bias.float(), torch.float32, torch.contiguous_format)
 
-    def _readable(self, weight: Tensor, *, channels_last: bool = False) -> Tensor:
+    def _readable(self, weight: Tensor) -> Tensor:
         if weight.shape != self.shape:
             raise ValueError(f"weights of shape {tuple(weight.shape)} do not fit")
-        if weight.dtype is not torch.float32 and weight.dtype is not torch.bfloat16:
+        if weight.dtype not in _STORED:
             weight = weight.float()
-        as_it_is = not channels_last and weight.is_contiguous()
-        return dense(weight, weight.dtype, torch.contiguous_format if as_it_is else self.layout)
+        layout = torch.contiguous_format if weight.is_contiguous() else self.layout
+        return dense(weight, weight.dtype, layout)
 
     def _source(self, weight: Tensor) -> Source:
         within = (self._taps, 1) if weight.is_contiguous() else (1, self._inputs)
         strides = (self._taps * self._inputs, *within)
-        return weight.data_ptr(), weight.dtype is torch.float32, strides
+        return weight.data_ptr(), _STORED[weight.dtype], strides
 
 
 def freeze(layers: Sequence[tuple[Layer, Tensor, Tensor | None]]) -> list[Convolution]:

@@ -17,6 +17,15 @@ def convolve(x: Tensor, weight: Tensor, scheme: Scheme = Scheme.SAME) -> Tensor:
     return F.conv2d(x, weight, None, 1 + (scheme is Scheme.REDUCE), padding)
 
 
+def fold(weight: Tensor) -> Tensor:
+    """The transposed 4×4 filters, of stride 2, that equal nearest upsampling and these 3×3 ones.
+
+    A small pixel feeds 2×2 large ones, so its filter is the sum of four shifted copies.
+    """
+    sums = F.avg_pool2d(weight, 2, stride=1, padding=1, divisor_override=1)
+    return sums.flip(2, 3).transpose(0, 1)
+
+
 def gradient(
     of: int, grad: Tensor, x: Tensor, weight: Tensor, stride: int = 1, transposed: bool = False
 ) -> Tensor:

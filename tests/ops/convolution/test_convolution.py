@@ -160,7 +160,7 @@ def test_what_does_not_fit_never_reaches_the_kernel(kernel):
         with pytest.raises(ValueError, match="not fit"):
             method(*arguments)
     with pytest.raises(ValueError, match="cannot write"):
-        layer.weight_gradient(x, x, weight)
+        layer.weight_gradient(x, x, weight.mT)
 
 
 def test_the_reference_back_end_does_without_it():
