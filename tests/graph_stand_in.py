@@ -7,6 +7,7 @@ changes nothing, and its replay runs no Python. What a GPU would get silently wr
 import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import dvdp_kernels as dk
 from dvdp.common import cuda_graphs
 from dvdp_kernels.ops import convolution
+from dvdp_kernels.ops.band import reference as band
 from dvdp_kernels.runtime import torch_private
 
 aten = torch.ops.aten
@@ -102,6 +104,11 @@ class Stream:
     def wait_stream(self, other):
         pass
 
+    def wait_event(self, event):
+        if not event.fresh:
+            raise Fault("a wait for an event that nothing has recorded since the last wait")
+        event.fresh = False
+
     def use_workspace(self, pool):
         self.workspace = self.workspace or Workspace(pool)
         return self.workspace
@@ -109,6 +116,17 @@ class Stream:
     def free_workspace(self):
         if self.workspace:
             self.workspace.freed, self.workspace = True, None
+
+
+class Event:
+    def __init__(self, device, external=False):
+        self.device, self.external, self.fresh = device, external, False
+
+    def record(self, stream):
+        if not (graph := self.device.capturing):
+            self.fresh = True
+        elif self.external:
+            graph.ops.append((self.record, ((stream,), {}), [None]))
 
 
 class Graph:
@@ -131,7 +149,7 @@ class Graph:
     def __del__(self):
         if self.pool is None:
             return
-        self.device.spoilt |= self.device.capturing
+        self.device.spoilt |= bool(self.device.capturing)
         if self.device.version >= (2, 12):  # CUDAGraph::reset, since pytorch/pytorch#175276
             self.stream.free_workspace()
         self.pool.graphs -= 1
@@ -153,6 +171,8 @@ class Capture(HostReads):
     def run(self, op, args, kwargs):
         if op is aten.lift_fresh.default and args[0].dim():
             raise Fault("a copy from the host's memory, which a replay would read again")
+        if op.namespace == "c10d":
+            raise Fault("a collective, whose graph would make destroy_process_group hang")
         graph, schema = self.graph, op._schema
         named = dict(zip((argument.name for argument in schema.arguments), args, strict=False))
         written = [(named | kwargs).get(a.name) for a in schema.arguments if a.is_write]
@@ -188,7 +208,7 @@ class Device:
     def __init__(self, version):
         self.version, self.streams = version, weakref.WeakSet()
         self.current, self.replays = self.new_stream(), 0
-        self.capturing = self.spoilt = False
+        self.capturing, self.spoilt = None, False
 
     def new_stream(self, device=None):
         self.streams.add(stream := Stream())
@@ -213,12 +233,17 @@ class Device:
         pool.graphs += 1
         capture = Capture(graph)
         try:
-            with patch.multiple(self, current=stream, capturing=True), capture:
+            with patch.multiple(self, current=stream, capturing=graph), capture:
                 yield
         finally:
             capture.undo()
         if self.spoilt:
             raise Fault("a graph was destroyed during a capture")
+
+
+def _as_a_kernel_reads(gain, x, per_sample=band._per_sample):
+    """A number is rounded before any arithmetic, as it is in a tensor."""
+    return per_sample(gain if isinstance(gain, torch.Tensor) else x.new_full((), gain), x)
 
 
 @contextmanager
@@ -228,6 +253,7 @@ def stand_in(version):
     cuda = {
         "empty_cache": lambda: None,
         "Stream": device.new_stream,
+        "Event": partial(Event, device),
         "current_stream": lambda _=None: device.current,
         "stream": device.stream,
         "device": nullcontext,
@@ -242,6 +268,7 @@ def stand_in(version):
         patch.object(cuda_graphs, "_DEVICE_TYPE", "cpu"),
         patch.object(cuda_graphs, "_side_streams", {}),
         patch.object(convolution, "onednn_serves", lambda dtype: False),
+        patch.object(band, "_per_sample", _as_a_kernel_reads),
         dk.use_backend("reference"),
     ):
         yield device

@@ -14,6 +14,8 @@ from safetensors.torch import load_file
 import dvdp
 from dvdp.cli import main
 from dvdp.common.ranks import carried_device, choose_device
+from dvdp.training import gradients
+from graph_stand_in import TORCH_VERSIONS, stand_in
 from small_runs import (
     assert_same_state,
     checkpoint_paths,
@@ -54,12 +56,54 @@ def on_each_rank_with_a_restart(root):
         assert not torch.distributed.is_initialized()
 
 
+class Lopsided(torch.nn.Module):
+    """Each rank fills the buckets in another order, and leaves another layer unused."""
+
+    def __init__(self, rank):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.ModuleList(torch.nn.Conv2d(3, 3, 1) for _ in range(5))
+        self.route = [(0, 4, 1, 2), (3, 2, 0, 4)][rank]
+
+    def forward(self, u, t):
+        for index in self.route:
+            u = self.layers[index](u).tanh()
+        return u
+
+
+def exchange_buckets(rank):
+    process, images = dvdp.Process(()), torch.linspace(-1, 1, 96).view(2, 1, 3, 4, 4)
+    for graphs, accumulation in ((False, 1), (False, 2), (True, 2)):
+        config = dvdp.StepConfig("fp32", accumulation, 0, (0, 0), graphs=graphs)
+        with (
+            stand_in(TORCH_VERSIONS[-1]) as device,
+            mock.patch.object(gradients, "_BUCKET_BYTES", 1),
+        ):
+            step = dvdp.TrainStep(Lopsided(rank), process, config)
+            for number in range(3):
+                twins, wanted = [Lopsided(0), Lopsided(1)], 0
+                for other, twin in enumerate(twins):
+                    twin.load_state_dict(step.model.state_dict())
+                    torch.manual_seed(number)
+                    for piece in images[other].repeat(2, 1, 1, 1).chunk(accumulation):
+                        wanted += process.loss(twin, piece, stage=0) / (2 * accumulation)
+                torch.manual_seed(number)
+                loss, _ = step(images[rank].repeat(2, 1, 1, 1), None, 0, 0.1)
+                torch.testing.assert_close(loss, wanted)
+                for name, _ in step.model.named_parameters():
+                    pair = [twin.get_parameter(name) for twin in twins]
+                    parts = torch.autograd.grad(wanted, pair, None, True, materialize_grads=True)
+                    torch.testing.assert_close(step.state_dict()[f"exp_avg.{name}"], sum(parts))
+        assert device.replays == 4 * graphs
+
+
 def on_each_rank(root):
     """Several scenes in one launch, which takes longer than all of them."""
     from safetensors.torch import save_file
 
     torch.distributed.init_process_group("gloo")
     rank, data = torch.distributed.get_rank(), root / "data"
+    exchange_buckets(rank)
     train_small(data, root / "whole", steps=6, **SETTINGS)
     train_small(data, root / "parts", steps=3, **SETTINGS)
     with pytest.raises(FileExistsError):
@@ -89,6 +133,29 @@ def on_each_rank(root):
     options = ["--count", "7", "--batch-size", "3", "--device", "cpu"]
     assert main(["sample", str(root / "whole"), *outputs, *options]) == 0
     torch.distributed.destroy_process_group()
+
+
+def test_buckets_leave_while_backward_goes_on(monkeypatch):
+    monkeypatch.setattr(gradients, "_BUCKET_BYTES", 1)
+    model, events, all_reduce = Lopsided(0), [], torch.distributed.all_reduce
+    model.layers[0].bias.register_hook(lambda _: events.append("first layer"))
+    monkeypatch.setattr(
+        torch.distributed,
+        "all_reduce",
+        lambda *a, **k: events.append("sent") or all_reduce(*a, **k),
+    )
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        step = dvdp.TrainStep(model, dvdp.Process(()))
+        for _ in range(2):
+            events.clear()
+            step(torch.zeros(1, 3, 4, 4), None, 0, 0.1)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert events.index("first layer") >= 6  # the later layers' weights and biases
+    assert events.count("sent") == 10 + 1
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,6 @@ def row_norms(gradient: Tensor) -> Tensor:
 
 
 def update(state: State, gradients: Sequence[Tensor], step: Step) -> None:
-    scalars = step.scalars()
+    scalars, constants = step.scalars(), (float(step.shrink()), *step.constants())
     for stretch, gradient in state.beside(gradients):
-        _launch(step.constants(), gradient, None, scalars, *stretch)
+        _launch(constants, gradient, None, scalars, *stretch)

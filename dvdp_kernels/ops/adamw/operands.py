@@ -27,7 +27,7 @@ class State(NamedTuple):
 class Step(NamedTuple):
     """The tensors have shape (), and are on the state's device."""
 
-    lr: float
+    lr: float | Tensor  # a graph needs a tensor, of float64
     betas: tuple[float, float]
     weight_decay: float
     earlier_updates: Tensor
@@ -35,9 +35,13 @@ class Step(NamedTuple):
     ema_rate: Tensor
     skipped: Tensor  # if true, nothing changes
 
-    def constants(self) -> tuple[float, float, float, float]:
-        """What the weights shrink to, the rates of the two moments, and ε."""
-        return 1 - self.lr * self.weight_decay, 1 - self.betas[0], 1 - self.betas[1], EPS
+    def shrink(self) -> float | Tensor:
+        """What weight decay leaves of a weight."""
+        return 1 - self.lr * self.weight_decay
+
+    def constants(self) -> tuple[float, float, float]:
+        """The rates of the two moments, and ε."""
+        return 1 - self.betas[0], 1 - self.betas[1], EPS
 
     def scalars(self) -> Tensor:
         """The gradient's gain, the step's size, the deviation's gain, `ema_rate` and `skipped`."""

@@ -21,6 +21,8 @@ def row_norms(gradient: Tensor) -> Tensor:
 def update(state: State, gradients: Sequence[Tensor], step: Step) -> None:
     pieces = [piece for gradient in gradients for piece in gradient.split(_PIECE)]
     found_inf, rate = step.skipped.float(), step.ema_rate * ~step.skipped
+    # torch's kernel for GPUs reads the learning rate as float32.
+    lr = step.lr.float() if isinstance(step.lr, Tensor) and step.lr.is_cuda else step.lr
     for (weights, mean, square, ema), piece in state.beside(pieces):
         count = step.earlier_updates.to(torch.float32, copy=True)  # AdamW raises it by one
         adamw(
@@ -31,7 +33,7 @@ def update(state: State, gradients: Sequence[Tensor], step: Step) -> None:
             amsgrad=False,
             beta1=step.betas[0],
             beta2=step.betas[1],
-            lr=step.lr,
+            lr=lr,
             weight_decay=step.weight_decay,
             eps=EPS,
             maximize=False,

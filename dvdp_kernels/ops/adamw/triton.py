@@ -17,8 +17,8 @@ _BLOCK = 1024
 
 @triton.jit
 def update_kernel(  # type: ignore[no-untyped-def]
-    weights_at, mean_at, square_at, ema_at, gradient_at, scalars,
-    shrink: float, mean_rate: float, square_rate: float, eps: float, BLOCK: tl.constexpr,
+    weights_at, mean_at, square_at, ema_at, gradient_at, scalars, shrink,
+    mean_rate: float, square_rate: float, eps: float, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     if tl.load(scalars + 4) == 0:
         at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -28,7 +28,7 @@ def update_kernel(  # type: ignore[no-untyped-def]
         mean = (1 - mean_rate) * mean + mean_rate * gradient
         square = (1 - square_rate) * square + square_rate * gradient * gradient
         deviation = tl.sqrt(square) * tl.load(scalars + 2) + eps
-        weights = weights * shrink - tl.load(scalars + 1) * mean / deviation
+        weights = weights * tl.load(shrink) - tl.load(scalars + 1) * mean / deviation
         ema += tl.load(scalars + 3) * (weights - ema)
         tl.store(weights_at + at, weights)
         tl.store(mean_at + at, mean)
@@ -39,7 +39,8 @@ def update_kernel(  # type: ignore[no-untyped-def]
 def update(state: State, gradients: Sequence[Tensor], step: Step) -> None:
     # Triton would compile anew for an integer.
     scalars, constants = step.scalars(), [float(value) for value in step.constants()]
+    shrink = scalars.new_empty(()).fill_(step.shrink())
     with torch.cuda.device_of(scalars):
         for stretch, gradient in state.beside(gradients):
             grid = (len(gradient) // _BLOCK,)
-            update_kernel[grid](*stretch, gradient, scalars, *constants, BLOCK=_BLOCK)
+            update_kernel[grid](*stretch, gradient, scalars, shrink, *constants, BLOCK=_BLOCK)

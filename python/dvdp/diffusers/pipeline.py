@@ -19,10 +19,10 @@ from dvdp.common.config import MOST_AT_ONCE
 from dvdp.diffusers.scheduler import DVDPScheduler, Generators, height_and_width
 from dvdp.diffusers.unet import DVDPUNet
 from dvdp.diffusion import provenance
-from dvdp.diffusion.conditioning import Conditioning, Unconditional, at_stage
+from dvdp.diffusion.conditioning import Conditioning, Unconditional
 from dvdp.diffusion.denoiser import Model, evaluating, predict, reduction_of
 from dvdp.diffusion.guidance import Guided
-from dvdp.diffusion.loop import denoiser
+from dvdp.diffusion.sampled import Denoiser
 from dvdp.diffusion.schedule import check_choice
 from dvdp.diffusion.solvers import DEFAULT_STEPS
 from dvdp.runs import latents as latent_space
@@ -143,15 +143,13 @@ class DVDPPipeline(DiffusionPipeline):
             )
         sample = latents.to(device, dtype) * scheduler.init_noise_sigma
 
-        timesteps, size = scheduler.timesteps.tolist(), None
+        timesteps = scheduler.timesteps.tolist()
         with evaluating(self.unet):
+            denoise = Denoiser(model, sample, timesteps, conditioning)
             for t in self.progress_bar(timesteps):
                 u = scheduler.scale_model_input(sample, t)
-                # Labels are the same in every stage.
-                if size is None or (u.shape != size and len(conditioning) > 1):
-                    size, stage = u.shape, (shape[-1] // u.shape[-1]).bit_length() - 1
-                    denoise = denoiser(model, u, timesteps, at_stage(conditioning, size, stage))
-                sample = scheduler.step(denoise(u, t), t, sample, generator, return_dict=False)[0]
+                output = denoise(u, t, stage=(shape[-1] // u.shape[-1]).bit_length() - 1)
+                sample = scheduler.step(output, t, sample, generator, return_dict=False)[0]
         return self._output(sample, output_type, return_dict)
 
     def _conditioned(

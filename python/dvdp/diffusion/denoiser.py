@@ -2,32 +2,43 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from dvdp.diffusion.wrappers import Model, Prepared
-
-Denoiser = Callable[[Tensor, int], Tensor]  # of the state and a timestep
+from dvdp.diffusion.wrappers import Model, Prepared, layers_of
 
 # How many callers hold each layer out of its training mode.
 _evaluators: Counter[nn.Module] = Counter()
 _evaluators_lock = threading.Lock()
 
 
+class Snapshot(Protocol):
+    """A model's weights, prepared for sampling. It must not refer to the model."""
+
+    def refresh(self) -> None:
+        """Takes the model's present values, and keeps its own addresses."""
+
+
 class FastPath(Protocol):
     """What a model's method `fast_path` may return, for as long as it computes the same function.
 
-    It stands for `model(u, t, labels=None)`, and may be replayed as a CUDA graph.
+    It stands for `model(u, t, **conditioning)`, and may be replayed as a CUDA graph.
     """
 
+    conditioning: Collection[str]  # the names of the tensors that it takes
+
+    def snapshot(self) -> Any:
+        """A `Snapshot`, in the dtype that autocast or else the weights give."""
+
     def for_sampling(
-        self, u: Tensor, timesteps: Sequence[int], labels: Tensor | None, guidance: Any
-    ) -> Denoiser:
-        """On the weights as they are now. `guidance`, if any, is hashable and wraps a network."""
+        self, snapshot: Any, times: Tensor, given: Collection[str]
+    ) -> tuple[Model, Tensor]:
+        """A network for the `given` conditioning, and the row that it takes for each of `times`."""
 
     def lay_out(self) -> None:
         """Gives the parameters the strides that training is fastest with."""
@@ -44,6 +55,20 @@ class FastPath(Protocol):
 def fast_path_of(model: Model) -> FastPath | None:
     # By its class, since a wrapper may pass on every attribute that it lacks.
     return model.fast_path() if hasattr(type(model), "fast_path") else None  # type: ignore[attr-defined]
+
+
+def graph_key_of(model: Model) -> tuple[Any, ...] | None:
+    """None, unless the model's method `graph_key` lets it be replayed while this stays equal."""
+    key = model.graph_key() if hasattr(type(model), "graph_key") else None  # type: ignore[attr-defined]
+    return None if key is None else (type(model), key, addresses_of(model))
+
+
+def addresses_of(model: Model) -> tuple[Any, ...]:
+    """What a graph has noted of the weights and buffers that it reads in place."""
+    layers = (layer for layer in layers_of(model) if isinstance(layer, nn.Module))
+    network = next(layers, nn.Module())
+    tensors = chain(network.parameters(), network.buffers())
+    return tuple((id(t), t.data_ptr(), t.dtype, t.stride()) for t in tensors)
 
 
 def first_weight(model: Model) -> Tensor | None:

@@ -1,19 +1,20 @@
 """The sampling loop: it walks a list of moves, and knows nothing of their mathematics."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import dvdp_kernels as dk
 from dvdp.common import cuda_graphs
-from dvdp.diffusion.conditioning import at_stage
-from dvdp.diffusion.denoiser import Denoiser, Model, evaluating, fast_path_of, predict
-from dvdp.diffusion.guidance import Guided
+from dvdp.diffusion.denoiser import Model, evaluating
+from dvdp.diffusion.replay import Replay
+from dvdp.diffusion.sampled import Denoiser
 from dvdp.diffusion.solvers import Move, Step
-from dvdp_kernels import runtime
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class SamplingState:
     """What a callback is shown after each step and each transition."""
 
     u: Tensor  # the normalised state, at the size of `stage`; the images once t is 0
-    t: int
+    t: float
     stage: int
     step: int  # network calls made so far
     steps: int  # network calls in all
@@ -38,57 +39,6 @@ class watcher:  # Used as a decorator, and so named like one.
         return self._callback(state)
 
 
-class _Guidance(NamedTuple):
-    scale: float
-    null_label: int
-
-    def __call__(self, network: Any) -> Model:
-        network.null_label = self.null_label
-        return Guided(network, self.scale)
-
-
-def denoiser(
-    model: Model, u: Tensor, timesteps: Sequence[int], conditioning: dict[str, Any]
-) -> Denoiser:
-    """`model` as a function of the state and one of `timesteps`, for a trajectory from `u`."""
-    network, guidance, labels = model, None, conditioning.get("labels")
-    if type(model) is Guided and model.interval is not None and not runtime.is_hooked(model):
-        always = Guided(model.model, model.scale, model.unconditional)
-        inside, outside = (denoiser(m, u, timesteps, conditioning) for m in (always, model.model))
-        return lambda u, t: (inside if model.applies(t) else outside)(u, t)
-    by_label = type(model) is Guided and not model.unconditional and labels is not None
-    if by_label and not runtime.is_hooked(model):
-        network, guidance = model.model, _Guidance(model.scale, model.null_label)
-    if (
-        conditioning.keys() <= {"labels"}
-        and isinstance(labels, Tensor | None)
-        and (guidance is None or isinstance(guidance.scale, int | float))
-        and u.numel() > 0
-        and not _is_observed(u)
-        and (path := fast_path_of(network))
-        and next(network.parameters()).device == u.device  # type: ignore[attr-defined]
-    ):
-        return path.for_sampling(u, timesteps, labels, guidance)
-    return _plain(model, conditioning)
-
-
-def _plain(model: Model, conditioning: dict[str, Any]) -> Denoiser:
-    return lambda u, t: predict(model, u, torch.full((len(u),), t, device=u.device), conditioning)
-
-
-def _of_a_changing(model: Model, start: Tensor, conditioning: dict[str, Any]) -> Denoiser:
-    """Looks at the model anew for each step. Only graphs repay another copy of the weights."""
-    if not cuda_graphs.available(start.device):
-        return _plain(model, conditioning)
-    return lambda u, t: denoiser(model, start, [t], conditioning)(u, t)
-
-
-def _is_observed(u: Tensor) -> bool:
-    """Whether a compiler, a capture or the like expects to see every op."""
-    capturing = u.is_cuda and torch.cuda.is_current_stream_capturing()
-    return runtime.is_observed() or runtime.is_transformed() or capturing
-
-
 def pure_noise(
     shape: Sequence[int], key: Tensor, device: torch.device, dtype: torch.dtype
 ) -> Tensor:
@@ -96,12 +46,10 @@ def pure_noise(
     return dk.subspace_update(zeros, (0.0, 0.0), (1.0, 1.0), key=key)
 
 
-def _move_keys(key: Tensor) -> Iterator[Tensor]:
+def _move_keys(key: Tensor, count: int) -> Tensor:
     """The start is drawn under `key` itself, and each move under the next step counter."""
-    next_step = torch.tensor([0, 1], device=key.device)
-    while True:
-        key = key + next_step
-        yield key
+    counters = F.pad(torch.arange(1, count + 1, device=key.device)[:, None], (1, 0))
+    return key + counters.view(count, *[1] * (key.dim() - 1), 2)
 
 
 @torch.no_grad()
@@ -114,23 +62,30 @@ def run(
     callback: Callable[[SamplingState], object] | None = None,
 ) -> Tensor:
     """Take the state `u` through `moves`: one launch of our kernels each, and no host read."""
-    timesteps = [move.timestep for move in moves if isinstance(move, Step)]
-    done, steps = 0, len(timesteps)
-    history = None
+    steps, keys = [move for move in moves if isinstance(move, Step)], _move_keys(key, len(moves))
+    replay = Replay(moves, keys) if steps and cuda_graphs.available(u.device) else None
+    # Such a callback may change the model, which is then looked at anew for each step.
+    changing = callback is not None and not isinstance(callback, watcher)
+    prepare = partial(Denoiser, model, u, conditioning=conditioning, once=changing)
+    done, first, history, denoiser = 0, 0, None, None
     with evaluating(model):
-        stage = None
-        for move, move_key in zip(moves, _move_keys(key), strict=False):
+        for move, move_key in zip(moves, keys, strict=True):
             if isinstance(move, Step):
-                if stage is None or (move.stage != stage and conditioning.keys() - {"labels"}):
-                    stage, given = move.stage, at_stage(conditioning, u.shape, move.stage)
-                    if callback is None or isinstance(callback, watcher):
-                        denoise = denoiser(model, u, timesteps, given)
-                    else:
-                        denoise = _of_a_changing(model, u, given)
-                u, history = move.apply(u, denoise(u, move.timestep), history, key=move_key)
+                if denoiser is None or changing:
+                    first, ahead = done, [move] if changing else steps
+                    times = [step.timestep for step in ahead]
+                    denoiser = prepare(times, variant=replay and replay.variant)
+                if replay and denoiser.replays(u):
+                    u, history = replay(denoiser, first, done, u, history)
+                    if callback is not None or done == len(steps) - 1:
+                        u, history = u.clone(), None if history is None else history.clone()
+                else:
+                    output = denoiser(u, move.timestep, move.stage)
+                    u, history = move.apply(u, output, history, key=move_key)
                 t, done = move.s, done + 1
             else:
                 u, t = move.apply(u, key=move_key), move.t
             if callback is not None:
-                callback(SamplingState(u, t, move.stage, done, steps, not isinstance(move, Step)))
+                transition = not isinstance(move, Step)
+                callback(SamplingState(u, t, move.stage, done, len(steps), transition))
     return u

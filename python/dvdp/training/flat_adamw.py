@@ -60,7 +60,7 @@ class FlatAdamW:
 
     def update(
         self,
-        lr: float,
+        lr: float | Tensor,
         betas: tuple[float, float],
         weight_decay: float,
         clip_norm: float,

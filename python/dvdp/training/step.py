@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from torch import Tensor, nn
 
 from dvdp.common import cuda_graphs
 from dvdp.common.hardware import PRECISIONS
-from dvdp.diffusion.denoiser import FastPath, Model, fast_path_of, reduction_of
+from dvdp.diffusion.conditioning import Unconditional, drop_conditioning, zeros_for
+from dvdp.diffusion.denoiser import FastPath, Model, fast_path_of, graph_key_of, reduction_of
 from dvdp.diffusion.process import Process
 from dvdp.diffusion.provenance import training_of
 from dvdp.diffusion.wrappers import Prepared
 from dvdp.training.flat_adamw import FlatAdamW
-from dvdp_kernels.runtime import copy_all, has_gradient_hooks
+from dvdp.training.gradients import Exchange, differentiate
+from dvdp_kernels.runtime import has_gradient_hooks
 
 Conditioning = Mapping[str, Tensor]
 
@@ -65,29 +68,37 @@ class TrainStep:
     The trainable parameters become views of one flat buffer, so that the update takes few
     kernels; a fast path may change their strides. Under `torch.distributed`, pass the bare
     model: all ranks start from the first one's weights, and average their gradients and losses.
+    `unconditional` says what replaces conditioning that is dropped, where zeros will not do.
     """
 
     def __init__(
-        self, model: nn.Module, process: Process, config: StepConfig | None = None
+        self,
+        model: nn.Module,
+        process: Process,
+        config: StepConfig | None = None,
+        unconditional: Unconditional | None = None,
     ) -> None:
         self.model, self.process, self.config = model, process, config or StepConfig()
         self._parameters = _trainable(model)
         self._adopted = training_of(model).process is process
         self.device = next(iter(self._parameters.values())).device
-        self._distributed = dist.is_available() and dist.is_initialized()
+        self._unconditional = self._moved(dict(unconditional or {}))
+        distributed = dist.is_available() and dist.is_initialized()
         config = self.config
         path = None if any(map(has_gradient_hooks, model.parameters())) else fast_path_of(model)
-        graphs = path is not None if config.graphs is None else config.graphs
         if path:
             path.lay_out()
         self._fast = path is not None
         path = None if config.compile else path
         dtype = PRECISIONS[config.precision] if path else torch.float32
         # Backward gives the matrices' gradients in half precision; only a sum of them needs more.
-        summed = config.accumulation > 1 or self._distributed
+        summed = config.accumulation > 1 or distributed
         self._optimizer = FlatAdamW(self._parameters, torch.float32 if summed else dtype)
         weights = self._optimizer.weights
-        if self._distributed:
+        self._exchange: Exchange | None = None
+        if distributed:
+            places = [*self._optimizer.gradients.values()]
+            self._exchange = Exchange(self._optimizer.gradient_buffers[0], places)
             frozen = [p.detach() for p in model.parameters() if not p.requires_grad]
             for tensor in (weights, *frozen, *model.buffers()):
                 shared = tensor.contiguous()
@@ -102,8 +113,10 @@ class TrainStep:
         self._half: Tensor | None = None
         if path:
             self._use_fast_path(path, dtype)
-        graphs = graphs and cuda_graphs.available(self.device)
-        self._graphs = cuda_graphs.Graphs(self.device) if graphs else None
+        self._may_capture = config.graphs is not False and cuda_graphs.available(self.device)
+        self._graph_key: Any = None
+        self._graphs: tuple[cuda_graphs.Graphs, ...] = ()
+        self._lr = weights.new_zeros((), dtype=torch.float64)  # where graphs read it
         self._slots = [
             (layer, name)
             for layer in model.modules()
@@ -160,18 +173,38 @@ class TrainStep:
             self._adopted = True
         if not self.model.training:
             self.model.train()
-        tensors, options = (images, *conditioning.values()), (stage, tuple(conditioning))
-        if self._graphs is None:
-            loss = self._backward(
-                *(t.to(self.device, non_blocking=True) for t in tensors), *options
-            )
-        else:
-            size = images.numel() >> 2 * stage
-            loss = self._graphs(self._backward, tensors, options, size).clone()
-        if self._distributed:
-            dist.all_reduce(self._optimizer.gradient_buffers[0])
-            dist.all_reduce(loss)
-        return loss, self._update(lr)
+        if not (graphs := self._current_graphs()):
+            images, conditioning = self._moved((images, conditioning))
+            loss = self._backward(images, conditioning, stage, in_graph=False)
+            if self._exchange:
+                self._exchange.finish(loss, in_graph=False)
+            return loss, self._update(lr)
+        self._lr.fill_(lr)
+        arguments, size = (images, conditioning, stage), images.numel() >> 2 * stage
+        if not self._exchange:
+            loss, skipped = graphs[0](self._whole_step, arguments, size)
+            return loss.clone(), skipped.clone()
+        loss = graphs[0](self._backward, arguments, size).clone()
+        self._exchange.finish(loss, in_graph=True)
+        return loss, graphs[1](partial(self._update, self._lr), ()).clone()
+
+    def _moved(self, tree: Any) -> Any:
+        return cuda_graphs.map_leaves(
+            lambda x: x.to(self.device, non_blocking=True) if isinstance(x, Tensor) else x, tree
+        )
+
+    def _current_graphs(self) -> tuple[cuda_graphs.Graphs, ...]:
+        """Those of the step, and of an update that must wait for other ranks; or none."""
+        if self._may_capture:
+            key = graph_key_of(self.model)
+            if (self.config, key) != self._graph_key:
+                wanted = self._fast or self.config.graphs or key is not None
+                self._graphs = tuple(cuda_graphs.Graphs(self.device) for _ in range(2 * wanted))
+                self._graph_key = self.config, key
+        return self._graphs
+
+    def _whole_step(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        return self._backward(*arguments), self._update(self._lr)
 
     def _check(self, images: Tensor, conditioning: Conditioning, lr: float) -> None:
         self.process.check_shape(images.shape, reduction_of(self.model))
@@ -197,39 +230,37 @@ class TrainStep:
             raise ValueError("a layer was hooked or changed after this TrainStep was made")
 
     @torch.enable_grad()
-    def _backward(self, images: Tensor, *rest: Any) -> Tensor:
+    def _backward(
+        self, images: Tensor, conditioning: dict[str, Tensor], stage: int, in_graph: bool = True
+    ) -> Tensor:
         """Fills the gradient, and returns the loss: this rank's share of each."""
-        config, (*values, stage, names) = self.config, rest
-        conditioning = dict(zip(names, values, strict=True))
-        labels = conditioning.get("labels")
+        config, leaves = self.config, [*self._leaves.values()]
         if self._half is not None:
             self._half.copy_(self._optimizer.weights[: len(self._half)])
-        null_label = getattr(self.model, "null_label", None)
-        if labels is not None and null_label is not None and config.label_dropout:
-            dropped = torch.rand(labels.shape, device=self.device) < config.label_dropout
-            conditioning["labels"] = labels.masked_fill(dropped, null_label)
-        count = len(images) * (dist.get_world_size() if self._distributed else 1)
+        zeros = zeros_for({name: x for name, x in conditioning.items() if name != "labels"})
+        conditioning = drop_conditioning(
+            self.model, conditioning, len(images), config.label_dropout, zeros | self._unconditional
+        )
+        count = len(images) * (dist.get_world_size() if self._exchange else 1)
         dtype, start, losses = PRECISIONS[config.precision], 0, []
         for piece in images.tensor_split(min(config.accumulation, len(images))):
-            extra = {name: rows[start : start + len(piece)] for name, rows in conditioning.items()}
+            end = start + len(piece)
+            extra = {name: rows[start:end] for name, rows in conditioning.items()}
             if piece.dtype == torch.uint8:
                 piece = piece.float().div_(127.5).sub_(1)
             with torch.autocast(self.device.type, dtype, dtype != torch.float32, False):
                 loss = self.process.loss(Prepared(self._network), piece, stage=stage, **extra)  # type: ignore[arg-type]
             loss = loss * (len(piece) / count)
             scaled = loss * self._loss_scale if config.precision == "fp16" else loss
-            self._differentiate(scaled, add=start > 0)
+            if self._exchange and end == len(images):
+                self._exchange.differentiate(scaled, leaves, start > 0, in_graph)
+            else:
+                differentiate(scaled, leaves, self._optimizer.gradients.values(), start > 0)
             losses.append(loss.detach())
-            start += len(piece)
+            start = end
         return sum(losses[1:], losses[0])
 
-    def _differentiate(self, loss: Tensor, *, add: bool) -> None:
-        found = torch.autograd.grad(loss, list(self._leaves.values()), materialize_grads=True)
-        pairs = zip(self._optimizer.gradients.values(), found, strict=True)
-        left = [(place, new) for place, new in pairs if place.data_ptr() != new.data_ptr()]
-        copy_all((place for place, _ in left), (new for _, new in left), add=add)
-
-    def _update(self, lr: float) -> Tensor:
+    def _update(self, lr: float | Tensor) -> Tensor:
         config = self.config
         scale = self._loss_scale if config.precision == "fp16" else None
         skipped = self._optimizer.update(

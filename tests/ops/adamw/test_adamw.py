@@ -24,7 +24,8 @@ def operands(dtype, device, rows=(9, 0, 1)):
 def a_step(device, count=0, betas=(0.9, 0.999), divisor=3.0, skipped=False):
     scalars = (count, divisor, 0.25, skipped)
     tensors = [None if value is None else torch.tensor(value, device=device) for value in scalars]
-    return Step(0.01, betas, 0.1, *tensors)
+    lr = torch.tensor(0.01, dtype=torch.float64, device=device) if count % 2 else 0.01
+    return Step(lr, betas, 0.1, *tensors)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def check_compiled_kernels(capability):
     for kernel in compiled:
         assert resource_usage(kernel)[1] == 0
         assert set(access_bits(kernel.asm["ptx"], "st")) == {128}
-        assert sum(bits < 128 for bits in access_bits(kernel.asm["ptx"], "ld")) == 5  # the scalars
+        assert sum(bits < 128 for bits in access_bits(kernel.asm["ptx"], "ld")) == 6  # the scalars
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -25,7 +25,10 @@ def freeze(model: Any, dtype: torch.dtype) -> "FrozenWeights":
 
 
 class FrozenWeights(Weights):
-    """A snapshot at addresses that never change, so that a graph can replay it."""
+    """A snapshot at addresses that never change, so that a graph can replay it.
+
+    A parameter that has the dtype and the layout already is read where it is.
+    """
 
     _not_copied: tuple[type, ...] = ()
 
@@ -37,13 +40,16 @@ class FrozenWeights(Weights):
                 if parameter.dim() > 1 and isinstance(layer, self._not_copied):
                     continue
                 is_matrix = parameter.dim() > 1 or isinstance(layer, nn.Linear)
-                self.stand_ins[parameter] = torch.empty_like(
+                form = torch.empty_like(
                     parameter,
+                    device="meta",
                     dtype=dtype if is_matrix else torch.promote_types(dtype, torch.float32),
                     memory_format=(
                         torch.channels_last if parameter.dim() == 4 else torch.contiguous_format
                     ),
                 )
+                if (form.dtype, form.stride()) != (parameter.dtype, parameter.stride()):
+                    self.stand_ins[parameter] = torch.empty_like(form, device=parameter.device)
         self.refresh()
 
     def refresh(self) -> None:
