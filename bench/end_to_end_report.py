@@ -12,7 +12,12 @@ from common.doc_tables import fill, hardware_of, setup_of, table
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "speed.md"
 SIDES = ("ours", "diffusers")
-TURNING, PLAIN = "turning points", "none"
+TURNING, PLAIN, PRESET = "turning points", "none", "preset"
+PROCESSES = {
+    PRESET: "the preset's turning points",
+    TURNING: "turning points (300, 600)",
+    PLAIN: "no turning points",
+}
 TASKS = {"sample": "sampling", "train": "training"}
 
 
@@ -40,6 +45,11 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
+def measured(rows: list[Row]) -> list[str]:
+    """The variants of ours that every row has."""
+    return [name for name in reversed(PROCESSES) if all(name in row.ours for row in rows)]
+
+
 def summary(rows: list[Row]) -> str:
     def cell(task: str, ratio: Callable[[Row], float], single: bool) -> str:
         ratios = [ratio(r) for r in rows if r.task == task and (r.batch == 1) == single]
@@ -50,9 +60,10 @@ def summary(rows: list[Row]) -> str:
     measures: list[tuple[str, str, Callable[[Row], float]]] = [
         (f"{name} speed, {words}", task, partial(Row.speed_up, variant=variant))
         for task, name in TASKS.items()
-        for variant, words in ((TURNING, "turning points (300, 600)"), (PLAIN, "no turning points"))
+        for variant, words in PROCESSES.items()
+        if variant in measured(rows)
     ]
-    measures.append(("peak training memory", "train", Row.memory_ratio))
+    measures += [(f"peak {name} memory", task, Row.memory_ratio) for task, name in TASKS.items()]
     lines = [
         (name, cell(task, ratio, False), cell(task, ratio, True)) for name, task, ratio in measures
     ]
@@ -60,8 +71,9 @@ def summary(rows: list[Row]) -> str:
 
 
 def every_row(rows: list[Row]) -> str:
-    header = ("task", "image size", "batch", "diffusers, images/s", "ours, no turning points")
-    header += ("ours, (300, 600)", "peak GB: diffusers / ours", "startup s: diffusers / ours")
+    header = ("task", "image size", "batch", "diffusers, images/s")
+    header += tuple(f"ours, {PROCESSES[variant]}" for variant in measured(rows))
+    header += ("peak GB: diffusers / ours", "startup s: diffusers / ours")
     lines = [
         (
             TASKS[row.task] + (f", {row.stored['calls']} steps" if row.task == "sample" else ""),
@@ -70,7 +82,7 @@ def every_row(rows: list[Row]) -> str:
             figure(row.peer["images_per_s"]) + " (eager)" * (row.peer_name != "compiled"),
             *[
                 f"{figure(row.ours[v]['images_per_s'])} ({row.speed_up(v):.2f}×)"
-                for v in (PLAIN, TURNING)
+                for v in measured(rows)
             ],
             f"{row.least_bytes / 1e9:.2f} / {row.ours[TURNING]['peak_bytes'] / 1e9:.2f}",
             f"{row.peer['start_s']:.1f} / {row.ours[TURNING]['start_s']:.1f}",

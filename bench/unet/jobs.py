@@ -15,6 +15,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import dvdp
+from dvdp.common.presets import PRESETS
 from dvdp.unet.config import UNET_PRESETS
 from dvdp_kernels.ops import convolution
 from unet import peer
@@ -150,6 +151,8 @@ def _our_run(case: Case, process: dvdp.Process) -> peer.Run:
             torch.nn.init.normal_(parameter, std=0.01)
     half = case.dtype != torch.float32
     if case.task == "sample":
+        if case.device.type == "cuda":  # as the peer's weights are
+            unet.to(case.dtype, memory_format=torch.channels_last)
 
         def sample(steps: int) -> Tensor:
             with torch.autocast(case.device.type, case.dtype, half):
@@ -162,20 +165,25 @@ def _our_run(case: Case, process: dvdp.Process) -> peer.Run:
 
 
 def ours(case: Case, turns: Turns) -> Result:
-    results = {}
+    own = PRESETS[case.preset]["turning_points"]
+    variants, results = {"turning points": TURNING_POINTS, "none": (), "preset": own}, {}
     with turns.memory(case.gigabytes * 2 // 3 + 1):
-        for name, points in (("turning points", TURNING_POINTS), ("none", ())):
-            process = dvdp.Process(points)
+        for points in dict.fromkeys(variants.values()):
+            process, calls = dvdp.Process(points), case.calls
+            if case.task == "train":
+                calls += -calls % process.stages
             with turns.device(alone=False):
                 run, start = _our_run(case, process), time.perf_counter()
                 _warm_up(case, run, process.stages)
-                result = {"start_s": time.perf_counter() - start}
+                result = {"turning_points": points, "start_s": time.perf_counter() - start}
             with turns.device(alone=True):
-                result |= _rounds(case, run, case.calls) | _peak(case, run, process.stages)
-            results[name] = result
+                results[points] = (
+                    result | _rounds(case, run, calls) | _peak(case, run, process.stages)
+                )
             del run
             _release(case)
-    return {"variants": results, "gigaflops": gigaflops(case)}
+    named = {name: results[points] for name, points in variants.items()}
+    return {"variants": named, "gigaflops": gigaflops(case)}
 
 
 def _peer_run(case: Case, memory_format: torch.memory_format, backend: peer.Backend) -> peer.Run:

@@ -21,12 +21,15 @@ from unet.turns import Turns
 def test_both_sides_run(task, tmp_path, monkeypatch):
     config = UNetConfig(width=8, multipliers=(1, 1), blocks=1, attention_levels=(), head_channels=8)
     monkeypatch.setitem(jobs.UNET_PRESETS, "small", config)
+    monkeypatch.setitem(jobs.PRESETS, "small", {"turning_points": (600,)})
     monkeypatch.setattr(jobs, "LEAST_SECONDS", 1e-6)
     case = jobs.Case(task, "small", 8, 2, torch.device("cpu"), torch.float32)
     ours = jobs.ours(case, Turns(tmp_path, 1))
     for result in (*ours["variants"].values(), *jobs._eager_peers(case, float("inf")).values()):
         assert result["images_per_s"] > 0
         assert result["peak_bytes"] > 0
+    preset = ours["variants"]["preset"]
+    assert (preset["turning_points"], preset["calls"] % 2) == ((600,), 0)
     counts = ours["gigaflops"]
     assert 4 / 9 * counts["peer"] < counts["ours"][0] < counts["peer"]
 
@@ -73,12 +76,15 @@ def test_the_page_shows_the_stored_results(tmp_path):
 def test_a_file_of_a_few_rows_is_reported_with_its_version(tmp_path):
     stored = json.loads((report.ROOT / "bench" / "results" / "end_to_end-cpu.json").read_text())
     stored["rows"] = {"train-32-1": stored["rows"]["train-32-1"]}
+    ours = stored["rows"]["train-32-1"]["ours"]["variants"]
+    ours["preset"] = {"images_per_s": 2 * ours["none"]["images_per_s"]}
     stored["machine"] |= describe_machine()
     path = tmp_path / "end_to_end-few.json"
     path.write_text(json.dumps(stored))
     _, tables, (row,) = report.section(path)
     assert re.search(r"dvdp-kernels \d+\.\d+", tables)
     assert f"no turning points | not measured | {row.speed_up('none'):.2f}×" in tables
+    assert f"preset's turning points | not measured | {2 * row.speed_up('none'):.2f}×" in tables
 
 
 def test_a_run_out_of_time_is_resumed(tmp_path):

@@ -38,7 +38,8 @@ class Exchange:
     def __init__(self, flat: Tensor, places: Sequence[Tensor]) -> None:
         self._places, self._members, starts = places, [], list[int]()
         for offset, index in sorted((int(p.storage_offset()), i) for i, p in enumerate(places)):
-            if not starts or (offset - starts[-1]) * flat.itemsize >= _BUCKET_BYTES:
+            end = offset + places[index].numel()
+            if not starts or (end - starts[-1]) * flat.itemsize > _BUCKET_BYTES:
                 starts.append(offset)
                 self._members.append(list[int]())
             self._members[-1].append(index)

@@ -63,17 +63,24 @@ class FrozenWeights(Weights):
             self._derived[key] = super().derive(method, parameter)
         return self._derived[key]
 
+    def enter(self, layer: Any, u: Tensor) -> Stream:
+        return self.convolve(layer, u.to(self.dtype, memory_format=torch.channels_last))
+
     def _spread(self, x: Tensor, folded: Tensor) -> Tensor:
         if not x.is_cuda:
             return super()._spread(x, folded)
         return repeatable_conv_transpose(x, folded)  # A seed must give one image.
 
     def total(self, h: Stream) -> Tensor:
+        if h.residual is None and h.bias is not None and h.bias.dtype is not self.dtype:
+            h = Stream(h.x, self.derive(self.cast, h.bias))
         total = None if h.residual is None else group_norm.add_up(*h)
         return super().total(h) if total is None else total
 
 
 class FrozenFusedWeights(FrozenWeights, FusedWeights):
+    enter, total = FusedWeights.enter, FusedWeights.total
+
     def __init__(self, dtype: torch.dtype, model: Any) -> None:
         super().__init__(dtype, model)
         self.use(model)

@@ -97,15 +97,11 @@ class Weights:
         return F.conv_transpose2d(x, folded, stride=2, padding=1)
 
     def _fold(self, parameter: Tensor) -> Tensor:
-        """The transposed 4×4 kernel that equals nearest upsampling and then this 3×3 one.
-
-        A small pixel feeds 2×2 large ones, so its kernel is the sum of four shifted copies.
-        """
+        """`convolution.fold`, as one matrix product."""
         weight = self.cast(parameter)
         if self._taps is None:
-            each = torch.eye(9, dtype=self.dtype, device=weight.device).view(9, 3, 3)
-            sums = F.avg_pool2d(each, 2, stride=1, padding=1, divisor_override=1)
-            self._taps = sums.flip(1, 2).reshape(9, 16).T
+            each = torch.eye(9, dtype=self.dtype, device=weight.device).view(1, 9, 3, 3)
+            self._taps = convolution.fold(each).reshape(9, 16).T
         rows = weight.permute(1, 2, 3, 0).contiguous().flatten(1, 2)
         folded = torch.bmm(self._taps.expand(len(rows), 16, 9), rows)
         return folded.unflatten(1, (4, 4)).permute(0, 3, 1, 2)
