@@ -19,7 +19,7 @@ from dvdp.diffusion.schedule import COARSE, DETAIL
 from dvdp.diffusion.solvers import Transition
 from dvdp.planning.advice import plan
 from dvdp.planning.costs import count_operations
-from dvdp.runs.networks import new_network
+from dvdp.runs.new_networks import new_network
 
 # Every candidate gets the operations of this many steps of plain DDPM.
 SAMPLING_STEPS = 20
@@ -107,7 +107,7 @@ def main():
     options = parser.parse_args()
 
     advice = plan(options.data, measure=False)
-    network = new_network(dvdp.TrainConfig.from_preset(), advice["shape"][0], 0)
+    network = new_network(dvdp.TrainConfig.from_preset(), advice["shape"][0])
     rows = gaussian_sweep(advice, count_operations(network, advice["shape"], len(advice["bands"])))
     results = {"data": Path(options.data).name, "recommended": advice["recommended"]}
     options.out.parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ import dvdp
 from dvdp.cli import main
 from dvdp.cli.sample import Outputs, generate
 from dvdp.common.ranks import Ranks
+from dvdp.data.units import Units
 from small_runs import contents, read_pngs, train_small, write_classes
 
 
@@ -149,7 +150,9 @@ def test_fifty_thousand_images_are_not_held_in_memory(tmp_path):
         levels = torch.arange(first, first + count) % 256 / 127.5 - 1
         return levels.view(-1, 1, 1, 1).expand(-1, 3, 16, 16)
 
-    run = SimpleNamespace(sample=numbered, labels_of=lambda *_: None, step=0)
+    run = SimpleNamespace(
+        conditioning={}, units=Units(), sample=numbered, labels_of=lambda *_: None, step=0
+    )
     tracemalloc.start()
     try:
         generate(

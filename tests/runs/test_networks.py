@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dvdp
-from dvdp.runs.networks import adopt_network, describe_network, pretrained_settings
+from dvdp.runs.networks import adopt_network, describe_network
 from small_runs import SMALL, assert_same_state, random_images, train_small, write_classes
 from unets import random_unet
 
@@ -87,8 +87,6 @@ def test_a_diffusers_unet_given_in_python_needs_no_code_to_load(tmp_path):
     assert torch.equal(dvdp.load_run(tmp_path / "a", device="cpu").sample(1), run.sample(1))
     with pytest.raises(ValueError, match="maps 4 channels to 4; the data has 3"):
         train_small(IMAGES, tmp_path / "b", model=small_diffusers_unet(channels=4))
-    with pytest.raises(OSError, match="no UNet2DModel in"):
-        train_small(IMAGES, tmp_path / "b", pretrained=tmp_path / "a")
 
 
 def small_unet(**options):
@@ -185,38 +183,4 @@ def test_a_changed_network_that_was_stored_as_stock_asks_for_the_model(tmp_path,
     with pytest.raises(ValueError, match="pass one as model="):
         dvdp.load_run(tmp_path)
     again = dvdp.load_run(tmp_path, model=adapted(), device="cpu")
-    assert torch.equal(again.sample(1), run.sample(1))
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "outcome"),
-    [
-        ("LCM", {}, "refused"),
-        ("DDPM", {"beta_schedule": "squaredcos_cap_v2"}, "told"),
-        ("DDIM", {"rescale_betas_zero_snr": True}, "told"),
-        ("DDPM", {"trained_betas": [0.01] * 1000}, "told"),
-        ("PNDM", {}, "silent"),
-        ("EulerDiscrete", {"use_karras_sigmas": True}, "silent"),
-    ],
-)
-def test_a_pretrained_models_scheduler_is_read_whole(name, options, outcome, tmp_path, capsys):
-    diffusers = pytest.importorskip("diffusers")
-    kind = getattr(diffusers, f"{name}Scheduler")
-    scheduler = kind(
-        **options if outcome == "refused" else options | {"prediction_type": "v_prediction"}
-    )
-    diffusers.DDPMPipeline(small_diffusers_unet(), scheduler).save_pretrained(tmp_path)
-    for source in map(str, (tmp_path, tmp_path / "unet")):
-        if outcome == "refused":
-            with pytest.raises(ValueError, match="cannot fine-tune"):
-                pretrained_settings(source)
-        else:
-            assert pretrained_settings(source)["prediction"] == "v"
-            assert ("another noise schedule" in capsys.readouterr().err) == (outcome == "told")
-
-
-def test_a_damaged_scheduler_config_is_not_taken_for_none(tmp_path):
-    small_diffusers_unet().save_pretrained(tmp_path)
-    (tmp_path / "scheduler_config.json").write_text('{"prediction_type": "v_pred')
-    with pytest.raises(ValueError, match="JSON"):
-        pretrained_settings(str(tmp_path))
+    torch.testing.assert_close(again.sample(1), run.sample(1))  # Only the second is fused.

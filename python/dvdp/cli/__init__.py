@@ -17,6 +17,8 @@ _USER_ERRORS = (ValueError, TypeError, OSError, ImportError, FloatingPointError)
 _HEADINGS = {
     "size": "data",
     "turning_points": "process",
+    "noise_schedule": "noise schedule",
+    "loss_weight": "loss",
     "pretrained": "network",
     "steps": "optimization",
     "device": "hardware",
@@ -28,10 +30,13 @@ _DATA_HELP = (
     "a folder, an image or TIFF stack, a .zip, .tar, .parquet, .npy or .npz file, "
     "or a quoted pattern of shards"
 )
+_MODEL_HELP = "a run, a checkpoint, an export or a diffusers pipeline, or its name on the Hub"
 _PLAN_SETTINGS = (
     *("preset", "size", "channels", "layout", "value_range", "vae"),
     *("split", "image_column", "crop", "resize", "latents"),
     *("turning_points", "attenuation", "lambda_min", "noise_adaptation"),
+    *("noise_schedule", "beta_start", "beta_end", "zero_terminal_snr", "shift"),
+    *("sigma_min", "sigma_max", "sigma_data", "rho"),
     *("pretrained", "width", "multipliers", "blocks", "attention_levels", "head_channels"),
     *("device", "precision", "batch_size", "sampler", "sample_steps"),
 )
@@ -121,12 +126,17 @@ def _joined(options: dict[str, Any]) -> dict[str, Any]:
 
 def _sample_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s RUN [--out DIR] [options]"
-    parser.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
+    parser.add_argument("run", metavar="RUN", help=_MODEL_HELP)
     add = parser.add_argument_group("outputs (with none of them: --out samples)").add_argument
-    add("--out", dest="folder", metavar="DIR", type=Path, help="a folder, for one PNG per image")
+    add("--out", dest="folder", metavar="DIR", type=Path, help="a folder, for one file per image")
     add("--grid", metavar="FILE", type=Path, help="one picture of the images, or the first 256")
-    add("--npz", metavar="FILE", type=Path, help="uint8 images as arr_0, and labels as arr_1")
+    add("--npz", metavar="FILE", type=Path, help="the images as arr_0, and labels as arr_1")
     add("--animation", metavar="FILE", type=Path, help="the stages, as .gif, .webp or .png")
+    add(
+        "--units",
+        choices=("auto", "data", "8bit"),
+        help="of --out and --npz (default: the data's own, if it is 16-bit or float)",
+    )
     add("--overwrite", action="store_true", help="replace those files if they exist")
     add = parser.add_argument_group("images").add_argument
     add("--count", metavar="N", type=_IMAGE_COUNT, default=16, help="how many (default 16)")
@@ -138,6 +148,13 @@ def _sample_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="a class, by name or number; may be repeated (default: all in turn)",
     )
+    add(
+        "--condition",
+        dest="conditions",
+        metavar="NAME=FILE",
+        action="append",
+        help="an .npy file, an image or a folder of those, whose rows the images take in turn",
+    )
     _sampler_options(parser)
 
 
@@ -145,6 +162,9 @@ def _sampler_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sampling from a run").add_argument
     add("--seed", metavar="S", type=int, help="image i depends on this and i alone (default 0)")
     add("--guidance", metavar="X", type=float, help="classifier-free guidance; 1 is none")
+    add("--guidance-interval", metavar="T", type=float, nargs=2, help="only at these timesteps")
+    add("--prompt", metavar="TEXT", action="append", help="may be repeated; images take turns")
+    add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
     add(
         "--sampler",
         metavar="NAME",
@@ -170,8 +190,9 @@ def _spacing_as_grid(options: dict[str, Any]) -> None:
 def _sample(options: dict[str, Any]) -> None:
     from dvdp.cli.sample import Outputs, generate
     from dvdp.common.ranks import join_ranks
-    from dvdp.runs.run import find_checkpoint, load_run
+    from dvdp.runs.run import load_run
     from dvdp.runs.sample_limits import NOISE_STREAMS, check_count
+    from dvdp.runs.sources import open_saved
 
     outputs = Outputs(**{f.name: options.pop(f.name) for f in fields(Outputs) if f.name in options})
     if not outputs.folder and not outputs.files:
@@ -183,7 +204,7 @@ def _sample(options: dict[str, Any]) -> None:
     with join_ranks(options.pop("device")) as ranks:
         ranks.from_leader(lambda: outputs.check(numbers))
         # A run that is still training may save between one rank's look and another's.
-        path = ranks.from_leader(lambda: find_checkpoint(options["run"]).path)
+        path = ranks.from_leader(lambda: open_saved(options["run"]).source)
         del options["run"]
         run = load_run(path, device=ranks.device, ema=options.pop("ema", True))
         generate(run, outputs, ranks, numbers, options.pop("batch_size", run.batch_size), **options)
@@ -192,7 +213,7 @@ def _sample(options: dict[str, Any]) -> None:
 def _eval_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s SAMPLES REFERENCE [options]"
     add = parser.add_argument
-    add("samples", metavar="SAMPLES", help="a run or checkpoint, or images like REFERENCE")
+    add("samples", metavar="SAMPLES", help=f"images like REFERENCE, or {_MODEL_HELP}")
     add(
         "reference",
         metavar="REFERENCE",
@@ -258,18 +279,18 @@ def _plan(options: dict[str, Any]) -> None:
 
 
 def _export_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
-    parser.add_argument("--out", metavar="DIR", required=True, help="a new folder for the pipeline")
+    add = parser.add_argument
+    add("source", metavar="RUN", help=_MODEL_HELP)
+    add("--out", metavar="PATH", required=True, help="a new folder, or a new file for the weights")
+    add("--weights-only", action="store_true", help="write one file of the averaged weights")
 
 
 def _export(options: dict[str, Any]) -> None:
-    from dvdp.runs.pretrained import diffusers_class
+    from dvdp.runs.run import export_saved
 
-    diffusers_class("DiffusionPipeline")  # Says what to install.
-    from dvdp.diffusers import export
-
-    export(options["run"], options["out"])
-    print(f"wrote the pipeline to {options['out']}", file=sys.stderr)
+    export_saved(**options)
+    what = "weights" if options.get("weights_only") else "pipeline"
+    print(f"wrote the {what} to {options['out']}", file=sys.stderr)
 
 
 def _demo_options(parser: argparse.ArgumentParser) -> None:
@@ -306,7 +327,7 @@ def _parser() -> argparse.ArgumentParser:
         ("train", _train, _train_options, "train on your images; unset options follow the preset"),
         ("sample", _sample, _sample_options, "draw images from a run"),
         ("eval", _eval, _eval_options, "score a run or its samples against real images"),
-        ("export", _export, _export_options, "save a run as a diffusers pipeline"),
+        ("export", _export, _export_options, "save a run as a diffusers pipeline, or as one file"),
         ("demo", _demo, _demo_options, "train on handwritten digits for a few minutes"),
         (
             "doctor",

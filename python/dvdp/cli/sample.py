@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,13 +17,16 @@ from torch import Tensor
 from dvdp.common.files import check_writable
 from dvdp.common.progress import progress_bar, say
 from dvdp.common.ranks import Ranks
+from dvdp.data.conditioning import read_conditioning
 from dvdp.data.image_output import (
     ANIMATION_SUFFIXES,
     check_holds,
     npz_writer,
     picture_format,
+    sample_suffix,
     save_animation,
     save_picture,
+    save_values,
     to_bytes,
     to_grid,
     to_picture,
@@ -35,12 +38,12 @@ GRID_IMAGES = 256
 ANIMATED_IMAGES = 16
 _ANIMATED_PIXELS = 2**20
 _MOST_FRAMES = 60
-_SAMPLE_NAME = re.compile(r"sample-(\d{6,})\.png")
+_SAMPLE_NAME = re.compile(r"sample-(\d{6,})\.(png|tif)")
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """Where samples go. `folder` gets one PNG for each image."""
+    """Where samples go. `folder` gets one file for each image."""
 
     folder: Path | None = None
     grid: Path | None = None
@@ -57,7 +60,7 @@ class Outputs:
         return [path for path in (self.folder, *(file.parent for file in self.files)) if path]
 
     def earlier_samples(self) -> Iterator[tuple[int, Path]]:
-        for path in self.folder.glob("sample-*.png") if self.folder else ():
+        for path in self.folder.glob("sample-*") if self.folder else ():
             if match := _SAMPLE_NAME.fullmatch(path.name):
                 yield int(match[1]), path
 
@@ -91,24 +94,33 @@ class Outputs:
 
 
 def generate(
-    run: Run, outputs: Outputs, ranks: Ranks, numbers: range, batch_size: int, **options: Any
+    run: Run,
+    outputs: Outputs,
+    ranks: Ranks,
+    numbers: range,
+    batch_size: int,
+    units: str = "auto",
+    **options: Any,
 ) -> None:
     """Writes the images of these `numbers`. `options` go to `Run.sample`."""
     if not (outputs.folder or outputs.npz):  # No output would show the rest.
         numbers = numbers[: GRID_IMAGES if outputs.grid else ANIMATED_IMAGES]
+    options |= _read_conditions(run, options.pop("conditions", ()))
+    own_units = units == "data" or (units == "auto" and not run.units.is_picture)
     round_size = batch_size * ranks.count
     shown: list[np.ndarray] = []
     append: Callable[[np.ndarray], object] | None = None
 
-    def begin(images: np.ndarray | None) -> None:
+    def begin(pictures: np.ndarray | None, images: np.ndarray | None) -> None:
         nonlocal append
-        assert images is not None  # Rank 0 has the first batch.
-        outputs.prepare(images)
+        assert pictures is not None  # Rank 0 has the first batch.
+        assert images is not None
+        outputs.prepare(pictures)
         if outputs.npz:
             labels = run.labels_of(options.get("labels"), numbers.start, len(numbers))
             shape = (len(numbers), *images.shape[1:])
             classes = None if labels is None else labels.numpy()
-            append = stack.enter_context(npz_writer(outputs.npz, shape, classes))
+            append = stack.enter_context(npz_writer(outputs.npz, shape, classes, images.dtype))
 
     with ExitStack() as stack:
         bar = stack.enter_context(
@@ -123,35 +135,27 @@ def generate(
             def advance(state: SamplingState, done: int = done, size: int = len(everyone)) -> None:
                 bar.update(done + size * state.step // state.steps - bar.n)
 
-            images = None
+            pictures = images = None
             if mine:
-                images = to_bytes(
-                    run.sample(
-                        len(mine),
-                        first=mine.start,
-                        batch_size=batch_size,
-                        callback=watcher(advance),
-                        **options,
-                    )
-                )
+                batch = {"first": mine.start, "batch_size": batch_size, **options}
+                samples = run.sample(len(mine), callback=watcher(advance), **batch)
+                pictures = to_bytes(samples)
+                images = run.units.values(samples) if own_units else pictures
             if not done:  # Only now are the options known to be good.
-                ranks.from_leader(partial(begin, images))
+                ranks.from_leader(partial(begin, pictures, images))
             # PNGs are compressed while the next batch is sampled, and never pile up.
             for job in writing:
                 job.result()
             if outputs.folder and images is not None:
                 writing = [
-                    writers.submit(_save_sample, image, outputs.folder, number)
+                    writers.submit(_save_sample, image, outputs.folder, number, own_units)
                     for number, image in zip(mine, images, strict=True)
                 ]
-            if not (outputs.npz or (outputs.grid and done < GRID_IMAGES)):
-                continue
-            for piece in ranks.gather(images):
-                if piece is None:
-                    continue
-                if append:
+            for piece in ranks.gather(images) if outputs.npz else ():
+                if append and piece is not None:
                     append(piece)
-                if outputs.grid:
+            for piece in ranks.gather(pictures) if outputs.grid and done < GRID_IMAGES else ():
+                if piece is not None:
                     shown.extend(piece[: GRID_IMAGES - len(shown)])
         for job in writing:
             job.result()
@@ -163,17 +167,32 @@ def generate(
         save_animation([to_grid(images) for _, images in frames], outputs.animation)
     ranks.largest(0)  # Every rank's files are there before anyone says so.
     places = ", ".join(map(str, filter(None, (outputs.folder, *outputs.files))))
-    say(f"wrote {len(numbers):,} images from step {run.step} to {places}")
+    step = f" from step {run.step}" if run.step else ""
+    say(f"wrote {len(numbers):,} images{step} to {places}")
     if ranks.leads and outputs.overwrite:
         others = sum(number not in numbers for number, _ in outputs.earlier_samples())
         if others:
             say(f"{outputs.folder} also holds {others:,} earlier samples, with other numbers")
 
 
-def _save_sample(image: np.ndarray, folder: Path, number: int) -> None:
-    path = folder / f"sample-{number:06d}.png"
+def _read_conditions(run: Run, entries: Sequence[str]) -> dict[str, Tensor]:
+    """Each entry is NAME=FILE, or just FILE for a run with one kind of conditioning."""
+    fields, rows = run.conditioning, {}
+    for entry in entries:
+        name, _, path = entry.partition("=")
+        if name not in fields and len(fields) == 1 and Path(entry).exists():
+            name, path = next(iter(fields)), entry
+        if name not in fields or name in rows or not path:
+            known = ", ".join(fields) or "none"
+            raise ValueError(f"--condition takes NAME=FILE once for each of the model's: {known}")
+        rows[name] = read_conditioning(Path(path).expanduser(), fields[name])
+    return rows
+
+
+def _save_sample(image: np.ndarray, folder: Path, number: int, own_units: bool) -> None:
+    path = folder / f"sample-{number:06d}{sample_suffix(image) if own_units else '.png'}"
     draft = folder / f".{path.name}.partial"
-    to_picture(image).save(draft, "PNG")
+    save_values(image, draft, path.suffix)
     draft.replace(path)
 
 

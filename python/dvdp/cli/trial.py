@@ -17,7 +17,7 @@ import dvdp_kernels as dk
 from dvdp.common import cuda_graphs
 from dvdp.common.hardware import choose_precision
 from dvdp.runs.folder import RunFolder
-from dvdp.runs.run import find_checkpoint
+from dvdp.runs.sources import find_checkpoint
 from dvdp.training.start import train
 from dvdp.unet.config import UNetConfig
 from dvdp.unet.network import UNet

@@ -5,7 +5,7 @@ import math
 import re
 import tomllib
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,13 @@ Part = TypeVar("Part")
 DEFAULT_FEATURES = "facebook/dinov2-small"
 MOST_AT_ONCE = 2**16  # images in a batch
 MOST_IMAGES = 10**7  # that one command samples or scores
+UNET_SETTINGS = ("width", "multipliers", "blocks", "attention_levels", "head_channels", "dropout")
+# Models that a run uses and does not train. Each is a setting, and a folder of that name.
+PARTS = ("vae", "text_encoder")
+_SCHEDULE_PARAMETERS = (
+    *("beta_start", "beta_end", "zero_terminal_snr", "shift"),
+    *("sigma_min", "sigma_max", "sigma_data", "rho"),
+)
 _VAL_EVERY = 1000
 # A number without a limit of its own must fit an int64 or a float32.
 _MOST = {int: 2**63 - 1, float: 1e38}
@@ -91,10 +98,33 @@ class TrainConfig:
     turning_points: tuple[int, ...] = _fixed(
         int, (300, 600), "timesteps at which the sides halve, or none", many=True
     )
-    prediction: str = _fixed(str, "eps", "what the network predicts: eps or v")
+    prediction: str | None = _fixed(
+        str, None, "what the network predicts: eps, v, x0, flow or edm (unset: by the schedule)"
+    )
     attenuation: str = _fixed(str, "exp", "how detail fades: exp, linear or cosine")
     lambda_min: float = _fixed(float, 0.01, "the share of detail left at a turning point")
     noise_adaptation: bool = _fixed(bool, True, "double the noise added after each turning point")
+
+    noise_schedule: str | tuple[float, ...] = _fixed(
+        str, "linear", "linear, scaled_linear, cosine, flow, edm, or 1000 betas with commas"
+    )
+    beta_start: float | None = _fixed(float, None, "unset: 1e-4, or 0.00085 for scaled_linear")
+    beta_end: float | None = _fixed(float, None, "unset: 0.02, or 0.012 for scaled_linear")
+    zero_terminal_snr: bool = _fixed(bool, False, "rescale the betas to end in pure noise")
+    shift: float = _fixed(float, 1.0, "flow: multiplies the noise-to-signal ratio")
+    sigma_min: float = _fixed(float, 0.002, "edm: the least noise")
+    sigma_max: float = _fixed(float, 80.0, "edm: the most noise")
+    sigma_data: float = _fixed(float, 0.5, "edm: the data's standard deviation")
+    rho: float = _fixed(float, 7.0, "edm: how much the times crowd at low noise")
+
+    loss_weight: str = _fixed(str, "uniform", "uniform, min_snr or sigmoid")
+    snr_gamma: float = _fixed(float, 5.0, "min_snr: the SNR above which the weight falls")
+    sigmoid_bias: float = _fixed(float, 0.0, "sigmoid: the log SNR at which the weight is halved")
+    time_distribution: str = _fixed(
+        str, "uniform", "of training times in a stage: uniform, logit_normal or lognormal"
+    )
+    time_mean: float | None = _fixed(float, None, "unset: 0, or -1.2 for lognormal")
+    time_std: float | None = _fixed(float, None, "unset: 1, or 1.2 for lognormal")
 
     pretrained: str | None = _fixed(
         str, None, "fine-tune this run, checkpoint, export, diffusers model or hub name", path=True
@@ -130,7 +160,7 @@ class TrainConfig:
     weight_decay: float = _setting(float, 0.0, "AdamW's weight decay")
     clip_norm: float = _setting(float, 1.0, "largest gradient norm; 0 turns clipping off")
     ema_decay: float = _setting(float, 0.9999, "decay of the averaged weights, after warming up")
-    label_dropout: float = _setting(float, 0.1, "share of labels hidden, for guidance")
+    label_dropout: float = _setting(float, 0.1, "share of conditioning hidden, for guidance")
     max_skipped: int = _setting(
         int, 50, "give up after this many non-finite steps in a row", least=1
     )
@@ -204,7 +234,7 @@ class TrainConfig:
     def from_preset(cls, preset: str = "tiny", **settings: Any) -> "TrainConfig":
         """A preset's settings, with any of them overridden."""
         check_names(settings)
-        config = cls(preset=preset, **preset_settings(preset) | settings)
+        config = cls(preset=preset, **overridden(preset_settings(preset), settings))
         config._check_given(settings)
         return config
 
@@ -234,6 +264,12 @@ class TrainConfig:
         if "val_count" in names and not self.val_every:
             raise ValueError("val_count needs val_every, val_data, val_split or holdout")
 
+    def without_paths(self) -> "TrainConfig":
+        """For others to see. A part keeps the name that it has in a run's folder."""
+        paths: dict[str, Any] = {f.name: f.default for f in fields(self) if f.metadata.get("path")}
+        paths |= {name: name for name in PARTS if getattr(self, name)}
+        return replace(self, **paths)
+
     def fixed_settings(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("fixed")}
 
@@ -251,6 +287,17 @@ class TrainConfig:
         done = min(1, (step - self.warmup_steps) / (self.decay_steps - self.warmup_steps))
         left = 1 - done if self.lr_decay == "linear" else (1 + math.cos(math.pi * done)) / 2
         return self.final_lr + (self.lr - self.final_lr) * left
+
+
+def overridden(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` over `base`, less what in `base` went with a noise schedule that is replaced."""
+    old = base.get("noise_schedule", "linear")
+    new = given.get("noise_schedule", old)
+    stale = [*_SCHEDULE_PARAMETERS] if str(new) != str(old) else []
+    needs_another = given.get("zero_terminal_snr") and base.get("prediction") == "eps"
+    if needs_another or (stale and {str(old), str(new)} & {"flow", "edm"}):
+        stale.append("prediction")
+    return {name: value for name, value in base.items() if name not in stale} | dict(given)
 
 
 def check_names(settings: Mapping[str, Any]) -> None:
@@ -288,11 +335,14 @@ def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
 
 def _read(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
     """`value` in its setting's type. Options arrive as text, and TOML and JSON give lists."""
+    if name == "noise_schedule" and (not isinstance(value, str) or "," in value):
+        rules = {"kind": float, "many": True}
     if not rules.get("many"):
         return _read_one(name, value, rules)
     if isinstance(value, str):
         separator = r"\s*,[\s,]*" if rules["kind"] is str else r"\s*[,x ][\s,]*"
         value = [] if value == "none" else re.split(separator, value.strip())
+    value = value.tolist() if hasattr(value, "tolist") else value
     items = value if isinstance(value, list | tuple) else [value]
     return tuple(_read_one(name, item, rules) for item in items)
 

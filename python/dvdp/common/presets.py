@@ -19,9 +19,21 @@ NETWORKS: dict[str, dict[str, Any]] = {
     "ffhq256": _LARGE_ADM,
     "lsun256": _LARGE_ADM,
     "ffhq1024": _LARGE_ADM | {"multipliers": (1, 1, 2, 2, 3, 4)},
+    "ffhq256-latent": _ADM
+    | {
+        "width": 224,
+        "multipliers": (1, 2, 3, 4),
+        "attention_levels": (1, 2, 3),
+        "head_channels": 32,
+    },
 }
 
-_PAPER: dict[str, Any] = {"conditional": False, "flip": True, "turning_points": (600,)}
+_PAPER: dict[str, Any] = {
+    "conditional": False,
+    "flip": True,
+    "turning_points": (600,),
+    "prediction": "eps",
+}
 _SMALL_IMAGES = _PAPER | {"batch_size": 128, "steps": 400_000, "lr": 2e-4}
 _LARGE_IMAGES = _PAPER | {"size": 256, "batch_size": 24, "lr": 1e-4}
 
@@ -53,7 +65,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "turning_points": (200, 400, 600),
         "preview_count": 4,
     },
+    "ffhq256-latent": _LARGE_IMAGES
+    | {
+        "steps": 1_200_000,
+        "noise_schedule": "scaled_linear",
+        "beta_start": 0.0015,
+        "beta_end": 0.0195,
+    },
 }
+LATENT_PRESETS = ("ffhq256-latent",)  # They need a VAE, or latents as data.
 
 
 def preset_settings(name: str) -> dict[str, Any]:

@@ -12,28 +12,21 @@ import torch
 from torch import Tensor
 
 from dvdp.common.config import TrainConfig
-from dvdp.common.files import LOCK_NAME
 from dvdp.data.image_input import MODES, upright_size
 from dvdp.data.image_output import to_bytes
 from dvdp.data.images import Images, Reading
 from dvdp.data.listings import FolderListing, ZipListing
 from dvdp.data.sources import first_array, is_array, is_path, open_images
 from dvdp.data.streams import is_stream
-from dvdp.runs.checkpoints import list_checkpoints
-from dvdp.runs.folder import RunFolder
 from dvdp.runs.run import Run
+from dvdp.runs.sources import holds_model
 
 _BATCH_PIXELS = 2**21
 _LARGEST_OWN_SIZE = 2**20  # pixels; the feature networks see far fewer
 
 
 def is_run(data: Any) -> bool:
-    if not is_path(data):
-        return isinstance(data, Run)
-    folder = RunFolder(data)
-    if folder.path.is_file():
-        return folder.path.suffix.lower() not in (".zip", ".npy", ".npz")
-    return (folder.path / LOCK_NAME).exists() or bool(list_checkpoints(folder.checkpoints))
+    return holds_model(data) if is_path(data) else isinstance(data, Run)
 
 
 def range_is_shared(bounds: Sequence[float] | None) -> bool:

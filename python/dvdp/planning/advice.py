@@ -22,8 +22,8 @@ from dvdp.diffusion.schedule import COARSE, DETAIL, TIMESTEPS, Table
 from dvdp.evaluation.inputs import Selection
 from dvdp.planning.costs import StageCosts, count_operations, time_stages
 from dvdp.runs.latents import Autoencoder, vae_reduction
-from dvdp.runs.networks import check_network, new_network, planned_reduction
-from dvdp.training.start import new_config
+from dvdp.runs.new_networks import check_network, new_network, planned_reduction
+from dvdp.training.settings import new_config
 
 # A band is dropped once lambda_min of it is this far under the noise: -50 dB.
 DROWNED = 1e-5
@@ -63,7 +63,7 @@ def plan(
         with TemporaryDirectory(prefix="dvdp-plan-") as scratch:
             images = open_images(data, replace(chosen, cache_gb=0), Path(scratch, "cache"))
             energies, shape, count = _measure_bands(images, chosen, levels, device)
-        model = new_network(chosen, shape[0], 0)
+        model = new_network(chosen, shape[0])
         check_network(model, shape[0], 0)
         operations = count_operations(model, shape, levels + 1)
         timing = time_stages(model, shape, chosen, operations, device) if measure else None

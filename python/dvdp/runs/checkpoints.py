@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ from dvdp.common.files import atomic_path
 from dvdp.common.progress import say
 from dvdp.runs.checksums import find_damage, trust, with_checksums
 
-FORMAT = 3
+FORMAT = 4
 _METADATA_KEY = "dvdp"
+# What is known of the data, but serves only to recognize it on resuming.
+_PRIVATE_FACTS = ("source", "fingerprint", "probes")
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 
 
@@ -34,6 +36,16 @@ class Description:
     shape: tuple[int, ...]  # (C, H, W) of what the process sees: images, or their latents
     classes: tuple[str, ...]
     data: dict[str, Any]
+
+    @property
+    def is_pixels(self) -> bool:
+        """Whether what the process sees stays in [-1, 1]."""
+        return not (self.config.vae or self.config.latents or self.data.get("unbounded"))
+
+    def public(self) -> "Description":
+        """Without the user's paths."""
+        data = {name: fact for name, fact in self.data.items() if name not in _PRIVATE_FACTS}
+        return replace(self, config=self.config.without_paths(), data=data)
 
     def to_json(self, indent: int | None = None, **more: Any) -> str:
         text = json.dumps(
@@ -78,6 +90,7 @@ class Checkpoint:
     step: int
     description: Description
     loss_watch: dict[str, Any] | None = None
+    weights_only: bool = False  # an export, whose `model.` tensors are the averaged ones
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -89,7 +102,8 @@ class Checkpoint:
         if damage := find_damage(path):
             raise DamagedError(f"{path} is damaged: {damage}")
         description, stored = Description.from_json(text, path), json.loads(text)
-        return cls(path, stored["step"], description, stored.get("loss_watch"))
+        more = stored.get("loss_watch"), stored.get("weights_only", False)
+        return cls(path, stored["step"], description, *more)
 
     @property
     def rose_after(self) -> int | None:
@@ -157,18 +171,27 @@ def _is_sound(path: Path) -> bool:
     return True
 
 
+def write_tensors(
+    path: Path, description: Description, tensors: Mapping[str, Tensor], **more: Any
+) -> None:
+    """Writes the whole file or none. `more` is stored beside the description."""
+    metadata = with_checksums({_METADATA_KEY: description.to_json(**more)}, tensors)
+    try:
+        with atomic_path(path, "checkpoint" if _NAME.fullmatch(path.name) else None) as draft:
+            save_file(dict(tensors), draft, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    trust(path)
+
+
 def save_checkpoint(
     folder: Path, step: int, description: Description, tensors: Mapping[str, Tensor], **more: Any
 ) -> None:
-    """Writes the whole file or none. `more` is stored beside the description."""
     path = checkpoint_path(folder, step)
-    metadata = with_checksums({_METADATA_KEY: description.to_json(step=step, **more)}, tensors)
     try:
-        with atomic_path(path, "checkpoint") as draft:
-            save_file(dict(tensors), draft, metadata)
-    except (SafetensorError, OSError) as error:
+        write_tensors(path, description, tensors, step=step, **more)
+    except OSError as error:
         raise OSError(f"could not save {path}; earlier checkpoints are intact: {error}") from error
-    trust(path)
 
 
 def prune_checkpoints(folder: Path, step: int, keep: int, good_step: int) -> None:

@@ -248,11 +248,6 @@ def with_known_betas(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**config, **stock_fields(Process(())), "beta_start": start, "beta_end": end}
 
 
-def training_settings(config: Mapping[str, Any]) -> tuple[str, bool]:
-    settings = process_settings(with_known_betas(config))
-    return settings["prediction"], settings | {"prediction": "eps"} == process_settings({})
-
-
 @dataclass(frozen=True)
 class LatentScaling:
     """The process sees `(z - shift) * scale` of a VAE's latent `z`. Tensors are per channel."""

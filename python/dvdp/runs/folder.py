@@ -81,6 +81,8 @@ class RunFolder:
         checkpoint = latest_checkpoint(self.checkpoints)
         if checkpoint is None:
             self._check_never_saved()
+        elif checkpoint.weights_only:
+            raise ValueError(f"{checkpoint.path} has no optimizer state: use it as --pretrained")
         elif conflict := checkpoint.description.conflict(stored):
             raise ValueError(
                 f"{checkpoint.path} is not of the run that {self.description} describes: "

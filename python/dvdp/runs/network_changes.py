@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dvdp.fusion import stock_class
 from dvdp_kernels import runtime
 
 _SWITCHES = {"training", "checkpointing", "gradient_checkpointing"}
@@ -36,7 +37,7 @@ def first_hook(model: nn.Module) -> str | None:
 def _changes(model: nn.Module, stock: nn.Module) -> Iterator[str]:
     ours, theirs = _parts(model), _parts(stock)
     for name in theirs | ours:
-        if name not in ours or name not in theirs or type(ours[name]) is not type(theirs[name]):
+        if name not in ours or name not in theirs or _kind(ours[name]) is not _kind(theirs[name]):
             yield f"another {name}"
         elif isinstance(theirs[name], Tensor):
             if ours[name].shape != theirs[name].shape:
@@ -47,6 +48,10 @@ def _changes(model: nn.Module, stock: nn.Module) -> Iterator[str]:
                     continue
                 if not _same(getattr(ours[name], key, None), value):
                     yield f"another {name}.{key}".replace(" .", " ")
+
+
+def _kind(part: Any) -> type:
+    return stock_class(type(part))
 
 
 def _parts(model: nn.Module) -> dict[str, Any]:

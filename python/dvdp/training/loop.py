@@ -3,6 +3,8 @@
 import copy
 import time
 from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,10 +13,10 @@ from dvdp.common.hardware import choose_precision
 from dvdp.common.progress import progress_bar, say
 from dvdp.common.ranks import Ranks
 from dvdp.data.image_output import to_bytes, to_grid
-from dvdp.data.images import Images
+from dvdp.data.images import Batch
 from dvdp.diffusion.loop import SamplingState, watcher
 from dvdp.diffusion.process import Process
-from dvdp.evaluation.scores import Judge
+from dvdp.fusion import fuse
 from dvdp.runs.checkpoints import (
     Checkpoint,
     Description,
@@ -23,19 +25,27 @@ from dvdp.runs.checkpoints import (
     way_back,
 )
 from dvdp.runs.folder import RunFolder
-from dvdp.runs.latents import Autoencoder
 from dvdp.runs.networks import checkpoint_activations
 from dvdp.runs.run import Run
 from dvdp.training.batches import Stream, load_batches, seed_torch, stage_of_step
+from dvdp.training.data import Prepared
 from dvdp.training.divergence import LossWatch
 from dvdp.training.log import Tally, TrainingLog
 from dvdp.training.signals import deferred_signals
 from dvdp.training.step import StepConfig, TrainStep
+from dvdp.training.validation import validation_losses
 
 # A run that ends on this many skipped steps has diverged, though `max_skipped` was not reached.
 _FINAL_STREAK = 3
 # A short trial of a large preset should not end in an hour of sampling.
 _LAST_PREVIEW_SECONDS = 60
+# These end a preview or a measurement, and training goes on.
+_NOT_FATAL = (FloatingPointError, InterruptedError, torch.OutOfMemoryError)
+
+
+def _yield_to_signals(signals: list[int]) -> None:
+    if signals:
+        raise InterruptedError("stopping")
 
 
 class TrainingLoop:
@@ -44,21 +54,23 @@ class TrainingLoop:
         folder: RunFolder,
         description: Description,
         model: nn.Module,
-        vae: Autoencoder | None,
+        data: Prepared,
         ranks: Ranks,
         checkpoint: Checkpoint | None,
-        judge: Judge | None = None,
     ) -> None:
-        self.folder, self.description, self.vae, self.ranks = folder, description, vae, ranks
+        self.folder, self.description, self.data, self.ranks = folder, description, data, ranks
         self.config = config = description.config
+        self.sample_options: dict[str, Any] = dict(data.previews)
         self.process = config.part(Process)
         self.precision = choose_precision(config.precision, ranks.device)
         self.spare_model = copy.deepcopy(model).cpu()  # takes the averaged weights
+        if description.network["kind"] == "diffusers":
+            fuse(self.spare_model)
         if config.activation_checkpointing:
             checkpoint_activations(model)
         step_config = config.part(StepConfig, precision=self.precision)
         self.process.adopt(model)  # The readers have checked the range, by the rules of this run.
-        self.train_step = TrainStep(model.to(ranks.device), self.process, step_config)
+        self.train_step = TrainStep(model.to(ranks.device), self.process, step_config, data.null)
         if checkpoint:
             self.train_step.load_state_dict(checkpoint.tensors())
         self.step = self.first_step = self.saved_step = checkpoint.step if checkpoint else 0
@@ -66,12 +78,11 @@ class TrainingLoop:
         self.watch = LossWatch(self.process.stages, self.step, watched)
         self.tally = Tally(self.process.stages, self._observe)
         self.log: TrainingLog | None = None
-        self.judge = judge  # on rank 0 alone
         self.saved_time = self.start_time = time.monotonic()
 
-    def run(self, images: Images) -> int:
+    def run(self) -> int:
         """Trains to the end, or up to a signal, whose number it returns after saving."""
-        config, ranks = self.config, self.ranks
+        config, ranks, images = self.config, self.ranks, self.data.images
         with ExitStack() as stack:
             signals = stack.enter_context(deferred_signals())
             steps = range(self.step, config.steps)
@@ -88,7 +99,7 @@ class TrainingLoop:
                     if ranks.leads and self.step > self.saved_step and not self.tally.streak:
                         self._write_checkpoint(last=True)
                     raise
-                self._step(*batch)
+                self._step(batch)
                 if ranks.leads and not self.log:
                     stack.callback(self._begin_writing().close)
                 bar.update()
@@ -107,10 +118,14 @@ class TrainingLoop:
                 every = config.preview_every
                 if every and not stop_signal and (last or self.step % every == 0):
                     ranks.from_leader(lambda: self._preview(signals))
-                every = config.eval_every
-                if every and not stop_signal and (self.step == steps.stop or not self.step % every):
-                    with self.tally.paused():
-                        ranks.from_leader(lambda: self._evaluate(signals))
+                for every, measure in (
+                    (config.val_every or 0, self._validate),
+                    (config.eval_every, self._evaluate),
+                ):
+                    due = every and (self.step == steps.stop or self.step % every == 0)
+                    if due and not stop_signal:
+                        with self.tally.paused():
+                            ranks.from_leader(partial(measure, signals))
                 if last:
                     return stop_signal
 
@@ -121,15 +136,15 @@ class TrainingLoop:
         self.log = TrainingLog(self.folder, self.first_step, self.config)
         return self.log
 
-    def _step(self, images: torch.Tensor, labels: torch.Tensor | None, others: dict) -> None:
+    def _step(self, batch: Batch) -> None:
         seed, on_gpu = self.config.seed, self.ranks.device.type == "cuda"
         stage = stage_of_step(seed, self.step, self.process.stages)
         seed_torch(seed, Stream.NOISE, self.ranks.rank, self.step, cuda=on_gpu)
         self.step += 1
         rate = self.config.learning_rate(self.step)
-        self.tally.add(
-            self.step, stage, *self.train_step(images, {"labels": labels, **others}, stage, rate)
-        )
+        labels = {} if batch.labels is None else {"labels": batch.labels}
+        given = batch.conditioning | labels if batch.conditioning else batch.labels
+        self.tally.add(self.step, stage, *self.train_step(batch.images, given, stage, rate))
 
     def _observe(self, step: int, stage: int, loss: float) -> None:
         watch, was_risen = self.watch, self.watch.risen
@@ -200,24 +215,38 @@ class TrainingLoop:
     def _averaged_run(self) -> Run:
         model = copy.deepcopy(self.spare_model)
         model.load_state_dict(self.train_step.ema_state_dict())
-        return Run.assemble(self.description, model, self.vae, self.step, self.ranks.device)
+        data, device = self.data, self.ranks.device
+        return Run.assemble(self.description, model, data.vae, self.step, device, data.text_encoder)
+
+    def _validate(self, signals: list[int]) -> None:
+        assert self.log
+        assert self.data.validation
+        try:
+            row = validation_losses(
+                self._averaged_run(),
+                self.data.validation,
+                self.precision,
+                partial(_yield_to_signals, signals),
+            )
+        except _NOT_FATAL as error:
+            say(f"no validation at step {self.step}: {error}")
+        else:
+            self.log.write_validation(self.step, row)
+            mean, *stages = (f"{loss:.4g}" for loss in row.values())
+            say(f"step {self.step}: validation loss {mean}, by stage {', '.join(stages)}")
 
     def _evaluate(self, signals: list[int]) -> None:
         assert self.log
-        assert self.judge
-
-        def yield_to_signals(state: SamplingState) -> None:
-            if signals:
-                raise InterruptedError("stopping")
-
+        assert self.data.judge
         try:
-            scores = self.judge.score_run(
+            scores = self.data.judge.score_run(
                 self._averaged_run(),
                 self.config.eval_count,
                 precision=self.precision,
-                callback=watcher(yield_to_signals),
+                callback=watcher(lambda state: _yield_to_signals(signals)),
+                **self.sample_options,
             )
-        except (FloatingPointError, InterruptedError, torch.OutOfMemoryError) as error:
+        except _NOT_FATAL as error:
             say(f"no evaluation at step {self.step}: {error}")
         else:
             self.log.write_evaluation(self.step, scores)
@@ -239,18 +268,20 @@ class TrainingLoop:
             return
 
         def advance(state: SamplingState) -> None:
-            if signals:
-                raise InterruptedError("stopping")
+            _yield_to_signals(signals)
             bar.update(0 if state.transition else len(state.u))
 
         try:
             run = self._averaged_run()
             with progress_bar("preview", total=calls, unit="call", leave=False, delay=2) as bar:
                 samples = run.sample(
-                    config.preview_count, precision=self.precision, callback=watcher(advance)
+                    config.preview_count,
+                    precision=self.precision,
+                    callback=watcher(advance),
+                    **self.sample_options,
                 )
             images = to_bytes(samples)
-        except (FloatingPointError, InterruptedError, torch.OutOfMemoryError) as error:
+        except _NOT_FATAL as error:
             say(f"no preview at step {self.step}: {error}")
         else:
             self.log.write_preview(self.step, to_grid(images))
