@@ -36,7 +36,8 @@ def test_everything_works_or_has_a_reason(device, capsys):
     generator = torch.get_rng_state()
     found = report(capsys, 0, "--device", device)
     assert torch.equal(torch.get_rng_state(), generator)
-    assert {name.partition(",")[0] for name in found["checks"]} == FAMILIES | {"trial run"}
+    others = {"trial run", "graphs"} if device == "cuda" else {"trial run"}
+    assert {name.partition(",")[0] for name in found["checks"]} == FAMILIES | others
     assert found["machine"]["packages"]["torch"] in torch.__version__
     for name, reason in dk.backend_status().items():
         check = found["checks"][f"band ops, {name}"]
@@ -75,7 +76,9 @@ def test_the_trial_finds_graphs_that_replay_on_old_inputs(monkeypatch):
         return all(c.run() <= c.tolerance for c in trial.trial_checks(torch.device("cpu")))
 
     def stale(graphs, function, tensors, *more, call=cuda_graphs.Graphs.__call__, **options):
-        first = vars(graphs).setdefault("first", {}).setdefault(tensors[0].shape, tensors)
+        first = (
+            vars(graphs).setdefault("first", {}).setdefault(cuda_graphs.kind_of(tensors), tensors)
+        )
         return call(graphs, function, first, *more, **options)
 
     with stand_in(TORCH_VERSIONS[-1]) as device:

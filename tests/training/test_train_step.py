@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounter
 
 import dvdp_kernels as dk
 from dvdp import Process, StepConfig, TrainStep
+from dvdp.training import gradients
 from dvdp.training import step as train_step
 from dvdp.unet.fast import path
 from dvdp_kernels.ops.adamw import reference
@@ -348,3 +349,22 @@ def test_graphs_change_nothing_and_never_wait(precision, accumulation, checkpoin
 def test_another_network_can_ask_for_graphs(options):
     steps = [TrainStep(Plain().cuda(), PROCESS, StepConfig(**o)) for o in (options, {})]
     torch.testing.assert_close(*[take(step, range(6)) for step in steps], rtol=1e-3, atol=0)
+
+
+@pytest.mark.gpu
+def test_buckets_follow_a_replay_under_nccl(monkeypatch):
+    monkeypatch.setattr(gradients, "_BUCKET_BYTES", 2**16)
+    dist = torch.distributed
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    # With one rank a sum changes nothing, but a doubling that came too early would be lost.
+    monkeypatch.setattr(
+        dist, "all_reduce", lambda x, send=dist.all_reduce, **k: send(x.mul_(2), **k)
+    )
+    try:
+        configs = [StepConfig("bf16", clip_norm=0, graphs=graphs) for graphs in (None, False)]
+        steps = [TrainStep(random_unet().cuda(), PROCESS, config) for config in configs]
+        for step in steps:
+            take(step, range(8))
+    finally:
+        dist.destroy_process_group()
+    assert distance(*(step.state_dict() for step in steps), "exp_avg.") < 1e-2
