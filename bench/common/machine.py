@@ -22,7 +22,7 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def describe_machine() -> dict[str, Any]:
+def describe_machine(*peers: str) -> dict[str, Any]:
     # Of two installations, the first on the path is the one that is imported.
     packages = reversed([*importlib.metadata.distributions()])
     installed = {package.name: package.version for package in packages}
@@ -38,6 +38,6 @@ def describe_machine() -> dict[str, Any]:
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "cuda": torch.version.cuda,
         "python": platform.python_version(),
-        **{name: installed.get(name) for name in ("torch", "triton")},
+        **{name: installed.get(name) for name in ("torch", "triton", *peers)},
         "dvdp-kernels": project["project"]["version"],
     }

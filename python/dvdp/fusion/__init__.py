@@ -87,6 +87,8 @@ def graph_key(model: nn.Module) -> Hashable | None:
         processor = type(own.get("processor", layer)).__module__
         if not (is_stock_call(layer) and processor.startswith(("torch.nn.", "diffusers.", "dvdp"))):
             return None
+        if layer.training and own.get("gradient_checkpointing"):  # It reads the generator's state.
+            return None
         key.append(type(layer))
         key += [v for v in own.values() if type(v) in (bool, int, float, str, tuple)]
         key.append(type(own.get("processor")))
