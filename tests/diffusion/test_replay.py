@@ -74,6 +74,23 @@ def test_the_solver_runs_no_python_in_a_replay(device, monkeypatch):
     assert torch.equal(PROCESS.sample(model, SHAPE, steps=9, seed=0), expected)
 
 
+def test_inference_mode_comes_and_goes(device):
+    unet = random_unet(multipliers=(1,), attention_levels=(), width=8).bfloat16()
+    for mode in (True, False):
+        with torch.inference_mode(mode):
+            assert_as_eager(lambda: Process(()).sample(unet, SHAPE, steps=3, seed=0))
+
+
+def test_weights_in_the_compute_dtype_are_read_in_place(device):
+    unet = random_unet(multipliers=(1, 2), attention_levels=(), width=8)
+    unet.to(torch.bfloat16, memory_format=torch.channels_last)
+    for _ in range(2):
+        assert_as_eager(lambda: Process(()).sample(unet, SHAPE, steps=3, seed=0), 1)
+        for parameter in unet.parameters():
+            parameter.detach().neg_()
+    assert all(copy.dim() == 1 for copy in sampled._sessions[unet].snapshot.stand_ins.values())
+
+
 def test_a_diverged_trajectory_leaves_nothing_behind(device):
     model = Keyed()
     PROCESS.sample(model, SHAPE, steps=9, noise=torch.full(SHAPE, torch.nan))

@@ -7,7 +7,7 @@ therefore hand its floats to ops without looking at them, and apply `last_clip` 
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import fields, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -27,11 +27,10 @@ class Replay:
 
     def __init__(self, moves: Sequence[Move], keys: Tensor) -> None:
         self._places = [place for place, move in enumerate(moves) if isinstance(move, Step)]
-        self._steps = steps = [move for move in moves if isinstance(move, Step)]
-        self._forms, gains = zip(*map(_taken_apart, _evened(steps)), strict=True)
-        self.variant: Hashable = frozenset(map(kind_of, self._forms))
-        width = -(-max(map(len, gains)) // _ALIGNMENT) * _ALIGNMENT
-        self._keys, self._gains = keys, [row + [0] * (width - len(row)) for row in gains]
+        self._steps = tuple(move for move in moves if isinstance(move, Step))
+        plain = all(type(step) is Step for step in self._steps)  # Others may hold images.
+        self._forms, self._gains, self.variant = (_kept_table if plain else _table)(self._steps)
+        self._keys = keys
         self._denoiser: Denoiser | None = None
 
     def __call__(
@@ -62,6 +61,16 @@ class Replay:
         if step.last_clip is not None:
             u = u.clamp(-step.last_clip, step.last_clip)
         return u, history if step.keep_signal else None
+
+
+def _table(steps: Sequence[Step]) -> tuple[Sequence[Any], list[list[float]], Hashable]:
+    """Each step's form and row of gains, and what tells these forms from other steps'."""
+    forms, gains = zip(*map(_taken_apart, _evened(steps)), strict=True)
+    width = -(-max(map(len, gains)) // _ALIGNMENT) * _ALIGNMENT
+    return forms, [row + [0] * (width - len(row)) for row in gains], frozenset(map(kind_of, forms))
+
+
+_kept_table = lru_cache(8)(_table)
 
 
 def _evened(steps: Sequence[Step]) -> Iterator[Step]:
