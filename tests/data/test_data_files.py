@@ -122,7 +122,9 @@ def test_only_a_few_bytes_are_held_for_each_file(tmp_path):
         ("d/notes.txt", b"", "no image files"),
         ("d/a.png", b"junk", "none of the image files"),
         ("d.zip", b"junk", "damaged"),
-        ("d.tar", b"", "not a folder, or a .zip"),
+        ("d.rar", b"", "not a folder, an image, or a .zip"),
+        ("d.tar", b"junk", "no image files"),
+        ("d.parquet", b"junk", "d.parquet is damaged"),
         ("d.npy", b"junk", "does not hold a NumPy array"),
     ],
 )
@@ -148,5 +150,4 @@ def test_further_pages_and_frames_are_not_dropped_in_silence(tmp_path, capsys):
     assert everything(opened(tmp_path / "data", tmp_path))[:, 0, 0, 0].tolist() == [60, 50]
     assert "film.gif" in capsys.readouterr().err
     put(tmp_path / "data/stack.tif", 70, save_all=True, append_images=[page])
-    with pytest.raises(ValueError, match=r"stack\.tif has several pages"):
-        opened(tmp_path / "data", tmp_path)
+    assert everything(opened(tmp_path / "data", tmp_path))[:, 0, 0, 0].tolist() == [60, 50, 70, 255]

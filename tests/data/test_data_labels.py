@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from torch.utils.data import Subset
 
-from image_files import opened, write_files
+from image_files import named, opened, write_files
 from small_runs import random_images, write_classes
 
 IMAGES = random_images(6)
@@ -21,10 +21,6 @@ def folders(root, *names):
 
 def zipped(folder):
     return shutil.make_archive(folder, "zip", folder.parent, folder.name)
-
-
-def named(images):
-    return [images.classes[label] for label in images.read(np.arange(len(images)))[1]]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +60,9 @@ def test_a_dataset_json_gives_the_classes_of_shards(tmp_path, pack):
     data = folders(tmp_path / "data", "00000", "00001")
     rows = [["00001/1.png", 7], ["00000/0.png", 10], ["00000/1.png", 7], ["00001/0.png", 2]]
     (data / "dataset.json").write_text(json.dumps({"labels": rows}))
-    assert named(opened(pack(data), tmp_path)) == ["10", "7", "2", "7"]
+    images = opened(pack(data), tmp_path)
+    assert named(images) == ["10", "2", "7", "7"]
+    assert (images.pixels(range(4)).transpose(0, 2, 3, 1) == IMAGES[[0, 0, 1, 1]]).all()
     (data / "dataset.json").write_text(json.dumps({"labels": rows[1:]}))
     with pytest.raises(ValueError, match=r"no label for .*00001/1\.png"):
         opened(pack(data), tmp_path)

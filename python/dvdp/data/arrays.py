@@ -85,11 +85,11 @@ class Archive:
         self.path, self._cache, self._config = path, cache, config
         self.shapes = shapes = npz_shapes(path)
         if config.split:
-            if not (keys := in_split(shapes, config.split)):
+            if not (chosen := in_split(shapes, config.split)):
                 raise no_such_split(config.split, path, shapes)
-            self.shapes = {key: shape for key, shape in shapes.items() if key in keys}
+            self.shapes = {key: shape for key, shape in shapes.items() if key in chosen}
         if config.image_column:
-            key = named_column(config.image_column, self.shapes, path)
+            key: str | None = named_column(config.image_column, self.shapes, path)
         else:
             asked = {column for _, column in asked_columns(config)}
             keys = [k for k, shape in self.shapes.items() if len(shape) >= 3 and k not in asked]

@@ -24,6 +24,7 @@ TOKENS, VECTOR, MAP = "encoder_hidden_states", "embedding", "hint"
 CAPTION_COLUMNS = ("caption", "text", "txt", "prompt", "captions")
 _LEAST_PICTURE_VALUE = 16  # A map that stays below this is a mask, or holds classes.
 _ASPECT_SLACK = 0.05
+_PROBLEM = b"\0problem:"  # begins the message that is stored in place of a bad value
 
 Record = Mapping[str, Any]  # an image's value in each column
 # Some values of a column, each with the size of its image.
@@ -73,7 +74,7 @@ class Field:
     def all_of(cls, facts: Mapping[str, Any]) -> dict[str, "Field"]:
         """From what a run stores about its data."""
         return {
-            name: cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
+            name: cls(**stored | {key: tuple(stored[key]) for key in ("columns", "shape")})
             for name, stored in facts.get("conditioning", {}).items()
         }
 
@@ -86,6 +87,9 @@ class Field:
         if missing := [column for column in self.columns if record.get(column) is None]:
             raise ValueError(f"it has no {missing[0]}")
         values = [record[column] for column in self.columns]
+        for column, value in zip(self.columns, values, strict=True):
+            if isinstance(value, bytes) and value.startswith(_PROBLEM):
+                raise ValueError(f"its {column}: {value.removeprefix(_PROBLEM).decode()}")
         if self.is_caption:
             return _caption(values[0])
         arrays = [numbers_in(value) for value in values]
@@ -102,6 +106,19 @@ class Field:
             raise ValueError(f"its {self.column} has the shape {array.shape}, not {self.shape}")
         return array.astype(self.dtype)
 
+    def stored(self, value: Any) -> bytes:
+        """A column's value as bytes, from which `read` gives the same, or the same error."""
+        if isinstance(value, bytes):
+            return value
+        try:
+            return (
+                _caption(value).encode(errors="replace")
+                if self.is_caption
+                else npy_bytes(numbers_in(value))
+            )
+        except ValueError as error:
+            return _PROBLEM + str(error).encode(errors="replace")
+
     def _framed(self, array: np.ndarray, window: Window) -> np.ndarray:
         if array.ndim not in (2, 3) or not array.size:
             return array
@@ -113,7 +130,7 @@ class Field:
             planes = np.broadcast_to(planes.mean(0), self.shape)
         return planes if self.white == 1 else planes / self.white
 
-    def check_aspect(self, record: Record, image: Size) -> None:
+    def check_aspect(self, record: Record, image: Sequence[int]) -> None:
         """A map of another shape than its image would be cropped to show other things."""
         if self.is_map:
             shape = numbers_in(record[self.column]).shape

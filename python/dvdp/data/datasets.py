@@ -26,7 +26,13 @@ from dvdp.data.conditioning import (
 from dvdp.data.framing import Framing, Size
 from dvdp.data.image_input import MODES, Picture, as_numpy
 from dvdp.data.images import RULES, Examples, Images, Reading
-from dvdp.data.labels import check_folders, class_columns, label_values, number_labels
+from dvdp.data.labels import (
+    LABEL_COLUMNS,
+    check_folders,
+    class_columns,
+    label_values,
+    number_labels,
+)
 from dvdp.data.ranges import BYTES, USUAL, Extent, Survey, depth_of, range_of_later, scaled
 
 PROBED_ITEMS = 64
@@ -41,7 +47,6 @@ IMAGE_COLUMNS = (
     "png",
     "webp",
 )
-_LABEL_KEYS = ("label", "labels", "cls")
 _UNNAMED = "element"
 # Places within an image, spread by the golden ratio so that they follow no row or column.
 _PROBED_PLACES = np.arange(64).reshape(2, 32) * 0.6180339887 % 1
@@ -75,7 +80,7 @@ def same_draws(seed: int = 0) -> Iterator[None]:
             yield
 
 
-def _split(item: Any, config: TrainConfig, label_keys: Sequence[str] = _LABEL_KEYS) -> _Item:
+def _split(item: Any, config: TrainConfig, label_keys: Sequence[str] = LABEL_COLUMNS) -> _Item:
     image, label, others = item, None, {}
     if isinstance(item, Mapping):
         # WebDataset adds `__key__` and `__url__`.
@@ -152,7 +157,7 @@ class DatasetImages(Images):
             whole = whole.dataset
         whole = dataset if reading.first_rules else whole
         columns = {} if reading.first_rules else class_columns(whole)
-        self._label_keys = ("label",) if reading.first_rules else (*_LABEL_KEYS, *columns)
+        self._label_keys = ("label",) if reading.first_rules else (*LABEL_COLUMNS, *columns)
         asked = {column for _, column in asked_columns(config)}
         self._label_keys = tuple(key for key in self._label_keys if key not in asked)
 
@@ -218,7 +223,7 @@ class DatasetImages(Images):
 
         columns = [key for key in first.others if key not in self._label_keys]
         values = first.others.items()
-        meant = [k for k, v in values if isinstance(v, Image.Image) or getattr(v, "ndim", 0)]
+        meant = [k for k, v in values if isinstance(v, Image.Image) or getattr(v, "ndim", 0) > 0]
         self.conditioning = choose_fields(
             columns, probe, self._config, reading, "the dataset", meant
         )

@@ -24,7 +24,8 @@ class Window:
         return tuple(slice(start * times, (start + side) * times) for start, side in spans)
 
     def cut(self, planes: np.ndarray, times: int = 1) -> np.ndarray:
-        return planes[(..., *self.slices(times))]
+        rows, columns = self.slices(times)
+        return planes[..., rows, columns]
 
 
 @dataclass(frozen=True)

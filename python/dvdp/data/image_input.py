@@ -69,9 +69,10 @@ class Picture:
     """An upright image at its full depth."""
 
     image: Image.Image
-    deep: np.ndarray | None = None  # (H, W, 1 or 3), if the values have more than 8 bits
-    misread: str | None = None  # why this is not what the file holds, and the fix
+    deep: np.ndarray | None = None  # (H, W, C), unless Pillow can hold the values as bytes
     is_animation: bool = False
+    stored_size: tuple[int, int] | None = None  # if it was decoded at a reduced scale
+    stored_dtype: str | None = None  # if Pillow has changed it
 
     @classmethod
     def of(cls, image: Image.Image, in_place: bool = False) -> "Picture":
@@ -83,6 +84,14 @@ class Picture:
         if image.mode == "I" and 0 <= values.min() <= values.max() < 2**16:
             values = values.astype(np.uint16)
         return cls(image, values)
+
+    @classmethod
+    def of_array(cls, values: np.ndarray) -> "Picture":
+        """(H, W, C) values, with any number of channels, none of which is transparency."""
+        values = values.astype(np.uint8 if values.dtype == bool else values.dtype.name)
+        if values.dtype == np.uint8 and values.shape[2] in (1, 3):
+            return cls(Image.fromarray(values[..., 0] if values.shape[2] == 1 else values))
+        return cls(Image.new("F", (1, 1)), values)
 
     @classmethod
     def decode(
@@ -97,8 +106,11 @@ class Picture:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 # JPEG decodes much faster at a reduced scale. Twice the target keeps the quality.
+                full = image.size
                 if shape:
                     image.draft(None, (2 * max(shape[1:]),) * 2)
+                drafted, tags = image.size, getattr(image, "tag_v2", {})
+                is_int16 = tags.get(ExifTags.Base.BitsPerSample) == (16,) and image.mode == "I"
                 low_bytes = _low_bytes(image, content)
                 stretched = image.mode == "I" and image.tile[0][0].startswith("ppm")
                 white = image.tile[0][3][-1] if stretched and as_stored else None
@@ -110,7 +122,9 @@ class Picture:
                 elif white:
                     deep = np.rint(picture.values() * (white / 65535)).astype(np.uint16)
                 animated = image.format in ("GIF", "PNG", "WEBP", "AVIF") and image.is_animated
-                return cls(picture.image, deep, _misread(image), animated)
+                upright = full[::-1] if picture.image.size == drafted else full
+                size = None if drafted == full else upright
+                return cls(picture.image, deep, animated, size, "int16" if is_int16 else None)
         except Image.DecompressionBombError as error:
             raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels") from error
         except UnidentifiedImageError as error:
@@ -125,7 +139,18 @@ class Picture:
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.image.height, self.image.width
+        if self.deep is not None:
+            return self.deep.shape[0], self.deep.shape[1]
+        return self.stored_size or (self.image.height, self.image.width)
+
+    @property
+    def channels(self) -> int:
+        """Those of its values."""
+        return (1 if self.is_gray else 3) if self.deep is None else self.deep.shape[2]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.stored_dtype or (np.uint8 if self.deep is None else self.deep.dtype))
 
     @property
     def is_gray(self) -> bool:
@@ -137,20 +162,29 @@ class Picture:
 
     def as_bytes(self, shape: Shape, bounds: Bounds | None = None) -> np.ndarray:
         """uint8 in sRGB, scaled to cover `shape` (C, H, W) and cropped at the centre."""
+        if not self._converts_to(shape[0]):
+            floats = self.as_floats(shape, bounds or USUAL[self.depth])
+            return np.rint((floats.clip(-1, 1) + 1) * 127.5).astype(np.uint8)
         image = _to_mode(to_srgb(self._in_bytes(bounds or USUAL[self.depth])), MODES[shape[0]])
         return np.atleast_3d(_cover(image, shape)).transpose(2, 0, 1)
 
     def as_floats(self, shape: Shape, bounds: Bounds) -> np.ndarray:
         """The same in float32, with black at -1 and white at 1, and not rounded to 8 bits."""
-        if self._needs_bytes(bounds):
+        if self._converts_to(shape[0]) and self._needs_bytes(bounds):
             return scaled(self.as_bytes(shape, bounds), USUAL[BYTES])
         values = scaled(self.values(), bounds)
         if shape[0] == 1 and values.shape[2] == 3:
             values = (values @ _LUMA)[..., None]
         planes = np.stack([_cover(Image.fromarray(p), shape) for p in values.transpose(2, 0, 1)])
         fitted = np.ones(shape, np.float32)
-        fitted[:3] = planes.clip(min(-1, values.min()), max(1, values.max()))
+        fitted[: max(3, len(planes))] = planes.clip(min(-1, values.min()), max(1, values.max()))
         return fitted
+
+    def _converts_to(self, channels: int) -> bool:
+        """Whether this is between gray and color. Any other channels must be the same."""
+        if (usual := self.channels in (1, 3) and channels in MODES) or channels == self.channels:
+            return usual
+        raise ValueError(f"it has {self.channels} channels, and not {channels}")
 
     def _needs_bytes(self, bounds: Bounds) -> bool:
         """Pillow blends and converts colours at 8 bits, which also hold bytes and masks exactly."""
@@ -201,20 +235,6 @@ def _has_deep_planes(image: Any) -> bool:
     tags = getattr(image, "tag_v2", {})
     planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
     return planar and max(tags[ExifTags.Base.BitsPerSample]) > 8
-
-
-def _misread(image: Any) -> str | None:
-    if image.format != "TIFF":
-        return None
-    if _has_deep_planes(image) and image.info["compression"] == "raw":
-        return "has 16-bit colour in separate planes, which Pillow garbles: save it interleaved"
-    if image.is_animated:
-        pixels = image.width * image.height
-        image.seek(1)
-        preview_or_mask = image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101
-        if not preview_or_mask and 3 * image.width * image.height > pixels:
-            return "has several pages: save each as a file of its own, or all as one .npy array"
-    return None
 
 
 def upright_size(content: bytes) -> tuple[int, int]:

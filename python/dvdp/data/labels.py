@@ -1,7 +1,10 @@
 """The one rule for classes: what counts as a label, and how labels are named and numbered."""
 
 import json
+import math
 import posixpath
+import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +13,15 @@ import numpy as np
 
 from dvdp.common.progress import say
 from dvdp.data.images import Reading
-from dvdp.data.splits import split_kind
+from dvdp.data.splits import several_splits
 
 _WAY_OUT = "--no-conditional (conditional=False) trains without classes"
+LABEL_COLUMNS = ("label", "labels", "cls", "class")
 _MOST_STRAYS = 0.01  # the share of images that may lie beside the class folders
+
+
+class LabelError(ValueError):
+    """Values that are not one class for each image."""
 
 
 def label_values(labels: np.ndarray, name: str = "labels") -> np.ndarray:
@@ -23,13 +31,34 @@ def label_values(labels: np.ndarray, name: str = "labels") -> np.ndarray:
         if (ones.sum(1) == 1).all() and np.count_nonzero(labels) == len(labels):
             return ones.argmax(1)
     if labels.size != len(labels):
-        raise ValueError(f"{name} must give each image one class, or be one-hot; {_WAY_OUT}")
+        raise LabelError(f"{name} must give each image one class, or be one-hot; {_WAY_OUT}")
     labels = labels.ravel()
     if labels.dtype.kind == "f" and np.isfinite(labels).all() and not (labels % 1).any():
         return labels.astype(np.int64)
     if labels.dtype.kind not in "buiUS":
-        raise ValueError(f"{name} must be whole numbers or text; {_WAY_OUT}")
+        raise LabelError(f"{name} must be whole numbers or text; {_WAY_OUT}")
     return labels
+
+
+def label_name(value: Any, column: str) -> str | None:
+    """The class in a table's cell, or None if that is empty. Spreadsheets write 3 as 3.0."""
+    if isinstance(value, str):
+        text = unicodedata.normalize("NFC", value.strip())
+        if not re.fullmatch(r"-?\d*[.,]\d+|\[.*\]", text):
+            return text or None
+        try:
+            value = json.loads(text if text[0] == "[" else text.replace(",", "."))
+        except ValueError:
+            return text
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if isinstance(value, int):
+        return str(value)
+    try:
+        row = np.asarray(value).reshape(1, -1)
+    except ValueError:
+        row = np.array([[None]])
+    return str(label_values(row, column).item())
 
 
 def could_be_labels(values: np.ndarray) -> bool:
@@ -45,11 +74,11 @@ def number_labels(labels: np.ndarray, reading: Reading) -> tuple[tuple[str, ...]
     """The distinct labels as class names, in order, and each label's place among them."""
     distinct, places = np.unique(labels, return_inverse=True)
     names = [n.decode() if isinstance(n, bytes) else str(n) for n in distinct.tolist()]
-    classes, numbers = _ordered(names, reading)
+    classes, numbers = ordered_classes(names, reading)
     return classes, numbers[places]
 
 
-def _ordered(names: Sequence[str], reading: Reading) -> tuple[tuple[str, ...], np.ndarray]:
+def ordered_classes(names: Sequence[str], reading: Reading) -> tuple[tuple[str, ...], np.ndarray]:
     """The classes, and each name's number. Numerals go by value, so that "10" follows "9"."""
     classes = tuple(names)
     if set(names) == set(reading.classes):
@@ -62,25 +91,21 @@ def _ordered(names: Sequence[str], reading: Reading) -> tuple[tuple[str, ...], n
 
 def check_folders(names: Collection[str], root: Path, inside: str = "") -> None:
     """Refuses folders that divide a data set into splits or shards, and not into classes."""
-    splits = {name: kind for name in names if (kind := split_kind(name))}
     shown = ", ".join(list(names)[:4]) + ", ..." * (len(names) > 4)
-    if len(set(splits.values())) > 1 and 2 * len(splits) >= len(names):
-        folder = posixpath.join(inside, max(splits, key=lambda name: splits[name] == "train"))
-        fix = f"unpack it and use {folder}" if root.is_file() else f"use {root / folder}"
+    if split := several_splits(names):
         raise ValueError(
-            f"the folders {shown} in {root} are splits, not classes: {fix}; {_WAY_OUT}"
+            f"the folders {shown} in {root} are splits, not classes: "
+            f"--split {split} trains on {root / posixpath.join(inside, split)}; {_WAY_OUT}"
         )
     numbers = sorted(int(name) for name in names if name.isdecimal())
     if len(numbers) > 2 and numbers == list(range(0, 1000 * len(names), 1000)):
         raise ValueError(f"the folders {shown} in {root} are shards, not classes; {_WAY_OUT}")
 
 
-def folder_labels(
-    files: Iterable[str], root: Path, reading: Reading
-) -> tuple[tuple[str, ...], np.ndarray | None]:
-    """Classes from the first level of folders that tells images apart.
+def top_folders(files: Iterable[str]) -> tuple[str, list[str], np.ndarray]:
+    """The first level of folders that tells images apart.
 
-    A stray image beside those folders, a cover say, has the label -1.
+    Returns what lies above it, its folders, and each image's place among them, or -1.
     """
     places: dict[str, int] = {}
     homes = np.fromiter((places.setdefault(f.rpartition("/")[0], len(places)) for f in files), int)
@@ -93,25 +118,40 @@ def folder_labels(
         if len(folders) != 1:
             break
         above += tuple(folders)
+    number = {folder: place for place, folder in enumerate(folders)}
+    labels = np.array([-1 if name is None else number[name] for name in names], np.int64)
+    return "/".join(above), list(folders), labels[homes]
+
+
+def folder_labels(
+    files: Iterable[str], root: Path, reading: Reading
+) -> tuple[tuple[str, ...], np.ndarray | None]:
+    """A stray image beside the class folders, a cover say, has the label -1."""
+    above, folders, places = top_folders(files)
     if not folders:
         return (), None
     if not reading.first_rules:
-        check_folders(folders, root, "/".join(above))
-    classes, numbers = _ordered(list(folders), reading)
-    number = dict(zip(folders, numbers, strict=True))
-    labels = np.array([-1 if name is None else number[name] for name in names], np.int64)
-    return classes, labels[homes]
+        check_folders(folders, root, above)
+    classes, numbers = ordered_classes(folders, reading)
+    return classes, np.append(numbers, -1)[places]
 
 
-def strays_are_few(labels: np.ndarray, first: Path, reading: Reading) -> bool:
-    """Whether the classes stand without the images that have none, such as `first`. Says so."""
+def strays_are_few(labels: np.ndarray, first: str, column: str | None, reading: Reading) -> bool:
+    """Whether the classes stand without the images that have none, such as `first`. Says so.
+
+    The labels are those of `column`, or else of folders.
+    """
     strays = int(np.count_nonzero(labels < 0))
-    which = f"{first}" + f" and {strays - 1:,} more" * (strays > 1)
-    if reading.first_rules or strays > max(1, _MOST_STRAYS * len(labels)):
-        say(f"no classes: the subfolders are classes once you move {which} into them")
-        return False
-    say(f"leaving out {which}, outside the class folders")
-    return True
+    which = first + f" and {strays - 1:,} more" * (strays > 1)
+    if not (reading.first_rules or strays > max(1, _MOST_STRAYS * len(labels))):
+        say(
+            f"leaving out {which}, {f'with no {column}' if column else 'outside the class folders'}"
+        )
+        return True
+    if column:
+        raise ValueError(f"there is no {column} for {which}; {_WAY_OUT}")
+    say(f"no classes: the subfolders are classes once you move {which} into them")
+    return False
 
 
 def listed_labels(content: bytes, path: Path) -> Mapping[str, Any] | None:

@@ -16,10 +16,12 @@ from dvdp.data.arrays import Archive, ArrayImages, StoredArray, first_stored
 from dvdp.data.datasets import DatasetImages, check_dataset, item_array
 from dvdp.data.files import FileImages
 from dvdp.data.image_input import as_numpy
-from dvdp.data.images import Images, Reading
-from dvdp.data.listings import FolderListing, ZipListing
+from dvdp.data.images import RULES, Images, Reading
+from dvdp.data.listings import Listing
+from dvdp.data.locations import open_listing
 from dvdp.data.splits import in_split, no_such_split
 from dvdp.data.streams import StreamImages, is_stream, one_pass
+from dvdp.data.tables import DatasetListing, is_table
 
 
 def is_path(data: Any) -> bool:
@@ -31,7 +33,8 @@ def is_array(data: Any) -> bool:
 
 
 def uses_cache(data: Any, reading: Reading) -> bool:
-    return is_path(data)
+    parts = data.values() if isinstance(data, Mapping) else [data]
+    return is_path(data) or (reading.rules == RULES and all(map(is_table, parts)))
 
 
 def chosen_split(data: Any, config: TrainConfig) -> tuple[Any, TrainConfig]:
@@ -49,6 +52,8 @@ def chosen_split(data: Any, config: TrainConfig) -> tuple[Any, TrainConfig]:
 def first_array(data: Any, config: TrainConfig) -> np.ndarray | None:
     """The first image as (C, H, W), if the data is made of arrays or tensors."""
     data, config = chosen_split(data, config)
+    if is_table(data):
+        return None
     if is_stream(data):
         return item_array(next(one_pass(data)), config)
     if not (is_path(data) or is_array(data)):
@@ -78,6 +83,8 @@ def open_images(
             images = _open_path(path, config, cache.absolute(), reading)
         except zipfile.BadZipFile as error:
             raise ValueError(f"{data} is damaged: {error}") from error
+    elif uses_cache(data, reading):
+        images = _open_files(DatasetListing(data, config), config, cache.absolute(), reading)
     elif config.split:
         raise no_such_split(config.split, "the data")
     elif is_array(data):
@@ -101,18 +108,18 @@ def _open_array(array: np.ndarray | StoredArray, config: TrainConfig, reading: R
 
 
 def _open_path(path: Path, config: TrainConfig, cache: Path, reading: Reading) -> Images:
-    if not path.exists():
-        raise FileNotFoundError(f"no such file or folder: {path}")
-    suffix = "" if path.is_dir() else path.suffix.lower()
+    suffix = path.suffix.lower() if path.is_file() else ""
     if suffix == ".npy":
         return _open_array(StoredArray.at(path), config, reading)
     if suffix == ".npz":
         archive = Archive(path, config, cache)
         return ArrayImages(archive.array(archive.image_key), config, reading, archive)
-    if suffix != ".zip" and not path.is_dir():
-        raise ValueError(f"{path} is not a folder, or a .zip, .npy or .npz file")
-    listing = (ZipListing if suffix else FolderListing)(path, reading.first_rules)
-    once = config.vae and config.crop != "random"  # Its pixels are encoded, and not read again.
+    return _open_files(open_listing(path, config, cache, reading.rules), config, cache, reading)
+
+
+def _open_files(listing: Listing, config: TrainConfig, cache: Path, reading: Reading) -> Images:
+    # A VAE's images are encoded, and not read again.
+    once = config.vae and config.crop != "random"
     return FileImages(
         listing, config, reading, cache, 0 if once else cache_room(config, cache, "images")
     )

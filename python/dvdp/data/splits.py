@@ -1,7 +1,8 @@
 """Tells the names of a data set's splits, such as train and val, from other names."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 _SPLIT = re.compile(
     r"(?:.*[\W_])?(train|val|test|dev|eval)(?:ing|id|idation)?(?:[\W_\d].*|set|[ab])?", re.I
@@ -27,3 +28,36 @@ def in_split(names: Collection[str], split: str) -> set[str]:
 def no_such_split(split: str, source: object, names: Collection[str] = ()) -> ValueError:
     shown = ", ".join(list(names)[:8]) + ", ..." * (len(names) > 8)
     return ValueError(f"{source} has no split {split!r}" + f", only {shown}" * bool(names))
+
+
+def several_splits(names: Collection[str]) -> str | None:
+    """If these names divide a data set into splits, the one to train on."""
+    kinds = {name: kind for name in names if (kind := split_kind(name))}
+    if len(set(kinds.values())) > 1 and 2 * len(kinds) >= len(names):
+        return max(kinds, key=lambda name: kinds[name] == "train")
+    return None
+
+
+@dataclass(frozen=True)
+class Split:
+    """The folders of one split, at the first depth that has any."""
+
+    depth: int
+    folders: frozenset[str]
+
+    @classmethod
+    def among(cls, paths: Iterable[str], split: str | None) -> "Split | None":
+        if split is None:
+            return None
+        homes = [home.split("/") for home in {path.rpartition("/")[0] for path in paths}]
+        for depth in range(max(map(len, homes), default=0)):
+            if found := in_split({home[depth] for home in homes if home[depth:]}, split):
+                return cls(depth, frozenset(found))
+        return None
+
+    def holds(self, path: str) -> bool:
+        return not self.folders.isdisjoint(path.split("/")[:-1][self.depth : self.depth + 1])
+
+    def excludes(self, path: str) -> bool:
+        """A file above all splits is in none, and is not excluded."""
+        return path.count("/") > self.depth and not self.holds(path)

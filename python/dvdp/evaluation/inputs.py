@@ -15,7 +15,7 @@ from dvdp.common.config import TrainConfig
 from dvdp.data.image_input import MODES, upright_size
 from dvdp.data.image_output import to_bytes
 from dvdp.data.images import Images, Reading
-from dvdp.data.listings import FolderListing, ZipListing
+from dvdp.data.locations import open_listing
 from dvdp.data.sources import first_array, is_array, is_path, open_images
 from dvdp.data.streams import is_stream
 from dvdp.runs.run import Run
@@ -42,23 +42,23 @@ def open_set(
     `shared` says that `config.value_range` may be meant for another set.
     """
     if is_run(data):
-        raise ValueError(f"{data} is not a folder of images, or a .zip, .npy or .npz file")
+        raise ValueError(f"{data} is a model, and not a folder of images")
     if is_stream(data):
         raise TypeError("images to be measured need a length and an index: make a list of some")
     if (first := first_array(data, config)) is not None:
         size = first.shape[1:] if keep_size else None
         config = replace(config, channels=None) if is_path(data) or is_array(data) else config
     else:
-        size = _shared_size(data) if keep_size and is_path(data) else None
+        size = _shared_size(data, config, cache) if keep_size and is_path(data) else None
     config = replace(config, size=size or config.size)
     return open_images(data, config, cache, Reading(shared_range=shared, conditioning={}))
 
 
-def _shared_size(data: Any) -> tuple[int, ...] | None:
-    path = Path(data).expanduser()
-    if not (path.is_dir() or zipfile.is_zipfile(path)) or path.suffix == ".npz":
+def _shared_size(data: Any, config: TrainConfig, cache: Path) -> tuple[int, ...] | None:
+    try:
+        listing, shared = open_listing(Path(data).expanduser().absolute(), config, cache), None
+    except zipfile.BadZipFile:  # `open_images` says so.
         return None
-    listing, shared = FolderListing(path) if path.is_dir() else ZipListing(path), None
     for index in range(len(listing)):
         try:
             size = upright_size(listing.content(index))

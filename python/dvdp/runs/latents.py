@@ -14,6 +14,7 @@ from dvdp.common.files import atomic_path
 from dvdp.common.progress import progress_bar, say
 from dvdp.data.datasets import same_draws
 from dvdp.data.images import Batch, Images, Shape, View, read_rows, write_rows
+from dvdp.fusion import fuse
 from dvdp.runs.autoencoder_files import autoencoder_config, load_autoencoder
 from dvdp.runs.checkpoints import list_checkpoints
 from dvdp.runs.diffusers_configs import LatentScaling
@@ -77,7 +78,7 @@ class Autoencoder:
     """
 
     def __init__(self, source: str | Path, device: torch.device, *, stored: bool = False) -> None:
-        self.model: Any = load_autoencoder(str(source)).to(device).eval()
+        self.model: Any = fuse(load_autoencoder(str(source))).to(device).eval()
         self.device, self.reduction = device, reduction_of_config(self.model.config)
         if stored or _is_our_copy(Path(source)):
             restore_scaling(self.model)

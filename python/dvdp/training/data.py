@@ -85,7 +85,7 @@ def data_facts(data: Any, images: Images) -> dict[str, Any]:
 def _reading(stored: Description | None, new_data: bool, takes: Collection[str]) -> Reading:
     if stored is None:
         return Reading(takes=takes)
-    facts = {"rules": RULES} if new_data else stored.data
+    facts: dict[str, Any] = {"rules": RULES} if new_data else stored.data
     ranges = {depth: (black, white) for depth, (black, white) in facts.get("ranges", {}).items()}
     rules = facts.get("rules", 2 if "ranges" in facts else 1)
     return Reading(stored.classes, ranges, rules, conditioning=Field.all_of(stored.data))
