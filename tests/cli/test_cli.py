@@ -41,6 +41,13 @@ def test_the_documented_command_lines(dvdp_command, tmp_path):
         ("--turning-points none", "turning_points", ()),
         ("--value-range -3 3", "value_range", (-3, 3)),
         ("--size 32x48", "size", (32, 48)),
+        ("--blocks 1 2 3", "blocks", (1, 2, 3)),
+        ("--blocks 3", "blocks", 3),
+        ("--condition text box=xy", "condition", ("text", "box=xy")),
+        ("--condition none", "condition", ()),
+        ("--noise-schedule 0.1,0.2", "noise_schedule", (0.1, 0.2)),
+        ("--noise-schedule cosine", "prediction", "v"),
+        ("--preset ffhq256-latent --noise-schedule flow", "beta_end", None),
         ("--preset cifar32 --no-flip", "flip", False),
     ],
 )
@@ -132,6 +139,18 @@ def test_help_does_not_wait_for_torch(command):
     ).communicate()
     assert text.startswith(f"usage: dvdp {command}")
     assert "torch" not in imports
+
+
+def test_help_shows_each_presets_values(dvdp_command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "400")
+    assert dvdp_command("train --help") == 0
+    text = capsys.readouterr().out
+    assert (
+        "[tiny: 32; cifar32, celeba64: 128; ffhq256, lsun256, ffhq256-latent: 24; ffhq1024: 8]"
+        in text
+    )
+    assert "[tiny: 0.999; others: 0.9999]" in text
+    assert "steps between log entries [default: 100]" in text
 
 
 @pytest.mark.gpu

@@ -165,3 +165,16 @@ def test_fifty_thousand_images_are_not_held_in_memory(tmp_path):
     assert images.shape == (50_000, 16, 16, 3)
     np.testing.assert_array_equal(images[:, 3, 3, 1], np.arange(50_000) % 256)
     assert peak < images.nbytes / 10
+
+
+def test_scientific_data_is_written_in_its_own_units(tmp_path):
+    tifffile = pytest.importorskip("tifffile")
+    heights = np.random.default_rng(0).uniform(500, 900, (4, 8, 8)).astype(np.float32)
+    run = train_small(heights, tmp_path / "run", steps=1, value_range=(400, 1000))
+    expected = 700 + 300 * run.sample(2).numpy()[:, 0]
+    line = f"sample {tmp_path}/run --count 2 --overwrite --npz {tmp_path}/a.npz --out {tmp_path}"
+    assert not main([*line.split(), "--grid", str(tmp_path / "grid.jpg")])
+    np.testing.assert_allclose(np.load(tmp_path / "a.npz")["arr_0"][..., 0], expected, rtol=1e-6)
+    np.testing.assert_allclose(tifffile.imread(tmp_path / "sample-000001.tif"), expected[1], 1e-6)
+    assert not main([*line.split(), "--units", "8bit"])
+    assert np.load(tmp_path / "a.npz")["arr_0"].dtype == read_pngs(tmp_path).dtype == np.uint8

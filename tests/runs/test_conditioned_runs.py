@@ -150,6 +150,15 @@ def test_stable_diffusion_is_fine_tuned_on_captions(stable_diffusion, tmp_path):
     assert str(tmp_path).encode() not in (tmp_path / "weights").read_bytes()
 
 
+def test_eval_takes_conditioning_from_a_file(tmp_path, monkeypatch):
+    train_small(shades(), tmp_path / "run", steps=1)
+    np.save(tmp_path / "rows.npy", np.eye(2))
+    seen = {}
+    monkeypatch.setattr("dvdp.evaluation.scores.evaluate", lambda **options: seen.update(options))
+    assert not main(f"eval {tmp_path}/run real --json --condition {tmp_path}/rows.npy".split())
+    assert_close(seen["embedding"], torch.eye(2))
+
+
 def test_the_papers_latent_preset_runs(tmp_path):
     diffusers = pytest.importorskip("diffusers")
     blocks = {

@@ -19,6 +19,7 @@ import dvdp
 from dvdp.cli import main
 from dvdp.runs import hub
 from dvdp.runs.sources import holds_model
+from graph_stand_in import TORCH_VERSIONS, stand_in
 from small_runs import checkpoint_paths, contents, random_images, start, train_small, write_classes
 from tiny_diffusers import seeded, tiny_unet, tiny_vae
 
@@ -112,7 +113,8 @@ def test_what_we_write_opens_by_its_hub_name(repositories):
         assert torch.equal(dvdp.load_run(name, device="cpu").sample(2), run.sample(2))
     with pytest.raises(FileNotFoundError, match="lab/typo does not exist here, or on the Hub"):
         dvdp.load_run("lab/typo")
-    assert not any(map(holds_model, ["out/samples.npz", "a/b/c", "images", "data/*"]))
+    shutil.copytree(repositories / "lab/run", "runs/first")
+    assert not any(map(holds_model, ["runs/frist", "out/samples.npz", "a/b/c", "images", "data/*"]))
 
 
 def test_weights_overwrite_nothing_and_cannot_be_resumed(tmp_path):
@@ -152,6 +154,19 @@ def test_a_stock_pipeline_samples_as_diffusers_does(options, tmp_path):
             x = scheduler.step(unet(x, t).sample, t, x).prev_sample
     found = run.sample(2, sampler="ddim", steps=10, noise=noise, clip=False)
     assert_close(found, x, rtol=0, atol=1e-4 * x.abs().max())
+
+
+def test_a_stock_unet_samples_and_trains_from_graphs(tmp_path):
+    diffusers.DDPMPipeline(tiny_unet(8), diffusers.DDPMScheduler()).save_pretrained(tmp_path)
+    run = dvdp.load_run(tmp_path, device="cpu")
+    expected = run.sample(2, steps=6)
+    with stand_in(TORCH_VERSIONS[-1]) as device:
+        assert_close(run.sample(2, steps=6), expected, atol=1e-3, rtol=0)
+        assert (sampled := device.replays) > 0
+        step = dvdp.TrainStep(run.model, run.process)
+        for _ in range(4):
+            assert step(expected, None, 0, 1e-3)[0].isfinite()
+        assert device.replays > sampled
 
 
 def test_the_commands_take_a_stock_pipeline(tmp_path, monkeypatch, capsys):

@@ -1,11 +1,14 @@
 """The `dvdp` command. Each subcommand imports its own code, so that `--help` is immediate."""
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -148,13 +151,6 @@ def _sample_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="a class, by name or number; may be repeated (default: all in turn)",
     )
-    add(
-        "--condition",
-        dest="conditions",
-        metavar="NAME=FILE",
-        action="append",
-        help="an .npy file, an image or a folder of those, whose rows the images take in turn",
-    )
     _sampler_options(parser)
 
 
@@ -164,6 +160,13 @@ def _sampler_options(parser: argparse.ArgumentParser) -> None:
     add("--guidance", metavar="X", type=float, help="classifier-free guidance; 1 is none")
     add("--guidance-interval", metavar="T", type=float, nargs=2, help="only at these timesteps")
     add("--prompt", metavar="TEXT", action="append", help="may be repeated; images take turns")
+    add(
+        "--condition",
+        dest="conditions",
+        metavar="NAME=FILE",
+        action="append",
+        help="an .npy file, an image or a folder of those, whose rows the images take in turn",
+    )
     add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
     add(
         "--sampler",
@@ -242,12 +245,18 @@ def _eval_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _eval(options: dict[str, Any]) -> None:
+    from dvdp.cli.sample import read_conditions
     from dvdp.evaluation.scores import describe, evaluate
+    from dvdp.runs.run import load_run
 
     as_json = options.pop("json", False)
     if options.get("features") == "none":
         options["features"] = None
     _spacing_as_grid(options)
+    if conditions := options.pop("conditions", ()):
+        ema = options.pop("ema", True)
+        options["samples"] = run = load_run(options["samples"], device=options["device"], ema=ema)
+        options |= read_conditions(run, conditions)
     scores = evaluate(**options)
     print(json.dumps(scores) if as_json else describe(scores))
 
@@ -344,9 +353,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _import_torch() -> None:
+    """Collecting among torch's objects, as they are made and at exit, takes half a second."""
+    gc.disable()
+    import_module("torch")
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.freeze)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     try:
+        if arguments is None:  # The process is ours.
+            _import_torch()
         return options.pop("command")(options) or 0
     except KeyboardInterrupt:
         print("dvdp: interrupted", file=sys.stderr)

@@ -105,7 +105,7 @@ def generate(
     """Writes the images of these `numbers`. `options` go to `Run.sample`."""
     if not (outputs.folder or outputs.npz):  # No output would show the rest.
         numbers = numbers[: GRID_IMAGES if outputs.grid else ANIMATED_IMAGES]
-    options |= _read_conditions(run, options.pop("conditions", ()))
+    options |= read_conditions(run, options.pop("conditions", ()))
     own_units = units == "data" or (units == "auto" and not run.units.is_picture)
     round_size = batch_size * ranks.count
     shown: list[np.ndarray] = []
@@ -175,7 +175,7 @@ def generate(
             say(f"{outputs.folder} also holds {others:,} earlier samples, with other numbers")
 
 
-def _read_conditions(run: Run, entries: Sequence[str]) -> dict[str, Tensor]:
+def read_conditions(run: Run, entries: Sequence[str]) -> dict[str, Tensor]:
     """Each entry is NAME=FILE, or just FILE for a run with one kind of conditioning."""
     fields, rows = run.conditioning, {}
     for entry in entries:

@@ -6,14 +6,17 @@ from os import PathLike
 from pathlib import Path
 
 from dvdp.common.extras import import_extra
+from dvdp.common.files import DESCRIPTION_NAME
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def is_hub_name(source: str | PathLike[str]) -> bool:
-    """Whether it reads `owner/name`, and is neither on this machine nor like a file's name."""
+    """Whether it reads `owner/name`, and is not a path on this machine, or a mistyped one."""
     path = Path(source)
-    return bool(_NAME.fullmatch(str(source))) and not (path.exists() or path.suffix[1:].isalpha())
+    if not _NAME.fullmatch(str(source)) or path.exists() or path.suffix[1:].isalpha():
+        return False
+    return not any(path.parent.glob(f"*/{DESCRIPTION_NAME}"))
 
 
 @cache

@@ -53,7 +53,7 @@ class SavedPipeline:
         self._unet = _first_config(folder, "unet/config.json", "config.json")
         self._class = self._unet.get("_class_name")
         if self._class not in (*UNET_CLASSES, "DVDPUNet"):
-            found = f"a {self._class}" if self._class else "no UNet"
+            found = self._class or "no UNet"
             raise ValueError(f"{source} holds {found}, and dvdp runs a {' or '.join(UNET_CLASSES)}")
         if (folder.absolute().parent / INDEX_NAME).is_file():
             folder = folder.absolute().parent

@@ -33,6 +33,8 @@ from dvdp.runs.sources import open_saved
 
 Labels = Label | Sequence[Label] | Tensor | None
 
+_SMALL_NETWORK = 5_000_000  # parameters
+
 
 @dataclass(frozen=True, repr=False)
 class Run:
@@ -72,7 +74,9 @@ class Run:
     @property
     def batch_size(self) -> int:
         """How many images to sample at once by default: fewer, the larger they are."""
-        pixels = 2**21 if self.device.type == "cuda" else 2**16
+        # On a CPU, a small network needs more of them to outweigh the cost of its calls.
+        small = sum(parameter.numel() for parameter in self.model.parameters()) < _SMALL_NETWORK
+        pixels = 2**21 if self.device.type == "cuda" else 2**18 if small else 2**16
         return max(1, min(256, pixels // math.prod(self.shape[1:])))
 
     @property

@@ -70,7 +70,7 @@ class _WeightsAndBiases:
                 name=os.environ.get("WANDB_NAME", folder.path.resolve().name),
                 resume="allow",
                 reinit="create_new",  # The calling script may have a run of its own.
-                settings=wandb.Settings(console="off"),
+                settings=wandb.Settings(console="off", quiet=True),
             )
         except wandb.Error as error:
             raise OSError(f"W&B: {error} (WANDB_MODE=offline needs no account)") from error

@@ -24,9 +24,10 @@ def validation_losses(
     times = [process.draw_times(count, stage=stage, generator=generator)[0] for stage in stages]
     labels = {} if held_out.labels is None else {"labels": held_out.labels}
     totals = torch.zeros(len(stages), dtype=torch.float64, device=device)
-    for start in range(0, count, run.batch_size):
+    batch_size = run.batch_size
+    for start in range(0, count, batch_size):
         between_batches()
-        rows = slice(start, start + run.batch_size)
+        rows = slice(start, start + batch_size)
         images = held_out.images[rows].to(device)
         images = images / 127.5 - 1 if images.dtype == torch.uint8 else images
         given: dict[str, Any] = {
