@@ -194,6 +194,17 @@ def test_a_step_of_another_kind_brings_its_own_tensors_and_numbers(device):
     assert device.replays == 3 + 4
 
 
+def test_a_diffusers_model_gets_graphs_once_it_is_fused(device):
+    unet, process = pytest.importorskip("tiny_diffusers").tiny_unet(), Process((500,), "v")
+    process.sample(unet, SHAPE, steps=4)
+    assert not device.replays
+    dvdp.fuse(unet)
+    assert_as_eager(lambda: process.sample(unet, SHAPE, steps=4, seed=0), 1)
+    step = TrainStep(unet, process)
+    assert all(step(torch.zeros(SHAPE), None, 0, 1e-3)[0].isfinite() for _ in range(2))
+    assert device.replays == 2 + 1
+
+
 def test_no_graph_outlives_its_model(device):
     model = Keyed()
     PROCESS.sample(model, SHAPE, steps=6)

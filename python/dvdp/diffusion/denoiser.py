@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dvdp.diffusion.wrappers import Model, Prepared, layers_of
+from dvdp.fusion import graph_key
 
 # How many callers hold each layer out of its training mode.
 _evaluators: Counter[nn.Module] = Counter()
@@ -58,8 +59,15 @@ def fast_path_of(model: Model) -> FastPath | None:
 
 
 def graph_key_of(model: Model) -> tuple[Any, ...] | None:
-    """None, unless the model's method `graph_key` lets it be replayed while this stays equal."""
-    key = model.graph_key() if hasattr(type(model), "graph_key") else None  # type: ignore[attr-defined]
+    """A graph of the model holds while this stays equal. With None, it may not be captured.
+
+    A model offers that by a method `graph_key`, or by having been fused.
+    """
+    key = None
+    if hasattr(type(model), "graph_key"):
+        key = model.graph_key()  # type: ignore[attr-defined]
+    elif isinstance(model, nn.Module) and len(layers_of(model)) == 1:
+        key = graph_key(model)
     return None if key is None else (type(model), key, addresses_of(model))
 
 

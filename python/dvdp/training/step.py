@@ -196,7 +196,7 @@ class TrainStep:
     def _current_graphs(self) -> tuple[cuda_graphs.Graphs, ...]:
         """Those of the step, and of an update that must wait for other ranks; or none."""
         if self._may_capture:
-            key = graph_key_of(self.model)
+            key = None if self._fast else graph_key_of(self.model)
             if (self.config, key) != self._graph_key:
                 wanted = self._fast or self.config.graphs or key is not None
                 self._graphs = tuple(cuda_graphs.Graphs(self.device) for _ in range(2 * wanted))

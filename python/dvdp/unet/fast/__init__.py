@@ -1,4 +1,4 @@
-"""All that fuses across layers, freezes weights or replays graphs."""
+"""All that fuses across layers or freezes weights."""
 
 from dvdp.unet.fast.check import applies, describe, stock
 from dvdp.unet.fast.path import FastPath
