@@ -1,6 +1,7 @@
 """One optimiser step for any network, without a host read."""
 
 import inspect
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -168,6 +169,7 @@ class TrainStep:
         given = labels if isinstance(labels, Mapping) else {"labels": labels}
         conditioning = {name: value for name, value in given.items() if value is not None}
         self._check(images, conditioning, lr)
+        stage = operator.index(stage)  # A tensor would become a graph's input.
         if not self._adopted:
             self.process.adopt(self.model, images)
             self._adopted = True

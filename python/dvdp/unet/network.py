@@ -88,12 +88,7 @@ class UNet(nn.Module):
         return (self.run if path is None else path.network())(u, t, labels, embedding, hint)
 
     def run(
-        self,
-        u: Tensor,
-        t: Tensor,
-        labels: Tensor | None = None,
-        embedding: Tensor | None = None,
-        hint: Tensor | None = None,
+        self, u: Tensor, t: Tensor, labels: Any = None, embedding: Any = None, hint: Any = None
     ) -> Tensor:
         """`forward`, layer by layer."""
         t = torch.as_tensor(t, device=u.device)

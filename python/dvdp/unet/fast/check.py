@@ -18,7 +18,7 @@ from dvdp_kernels.nn import Conv2d, GroupNorm, Linear
 Kind = TypeVar("Kind", bound=type)
 
 # Of network.py and blocks.py. Whoever edits those has their own network run, not the fast path's.
-SOURCE_CHECKSUM = 1232046119
+SOURCE_CHECKSUM = 2321176662
 
 _SETTINGS: dict[type, Callable[[Any], Any]] = {
     Conv2d: attrgetter("stride", "padding", "dilation", "groups", "padding_mode"),
