@@ -301,6 +301,18 @@ def test_a_split_is_chosen_by_name(make, tmp_path):
             opened(data, tmp_path)
 
 
+@pytest.mark.parametrize("make", [split_folders, split_shards, split_column])
+def test_all_splits_may_be_asked_for(make, tmp_path):
+    assert len(opened(make(tmp_path / "data"), tmp_path, split="all")) == COUNT
+
+
+def test_a_class_in_two_spellings_is_reported(tmp_path, capsys):
+    data = write_files(tmp_path / "data", IMAGES[:2])
+    (data / "metadata.csv").write_text("file_name,label\n0.png,Cat\n1.png,cat.")
+    assert opened(data, tmp_path).classes == ("Cat", "cat.")
+    assert "both 'Cat' and 'cat.'" in capsys.readouterr().err
+
+
 def test_a_class_may_be_named_like_a_split(tmp_path):
     for name in ("train/bus", "train/train", "val/bus", "val/train"):
         write_files(tmp_path / "data" / name, IMAGES[:1])

@@ -109,6 +109,14 @@ def test_vectors_may_be_written_out_in_a_cell(text, tmp_path):
     np.testing.assert_allclose(found["embedding"], [[1, -2.5, 0.3]])
 
 
+def test_a_decimal_comma_is_read_unless_it_may_group_thousands(tmp_path, capsys):
+    data = write_files(tmp_path / "data", IMAGES[:3])
+    (data / "metadata.csv").write_text("file_name;age\n0.png;7,5\n1.png;0,125\n2.png;1,250")
+    images = opened(data, tmp_path, condition=["age"])
+    assert images.conditioning_at(np.arange(len(images)))["age"].tolist() == [7.5, 0.125]
+    assert "2.png: its age: expected numbers or an image, got '1,250'" in capsys.readouterr().err
+
+
 def test_a_map_of_another_shape_than_its_image_is_left_out(tmp_path, capsys):
     data = as_files(tmp_path / "data", [*RED[:3], RED[3, :, :16]])
     assert len(opened(data, tmp_path, condition=["red"])) == 3

@@ -139,7 +139,8 @@ def test_stored_latents_are_noticed_and_keep_their_size_and_values(tmp_path):
     plain = dvdp.train(tmp_path / "a.npy", tmp_path / "plain", steps=1, **UNSIZED)
     run = dvdp.train(tmp_path / "a.npy", tmp_path / "run", steps=1, vae=tmp_path / "vae", **UNSIZED)
     assert_same_state(tmp_path / "plain", tmp_path / "run")
-    assert (drawn := plain.sample(1)).shape == (1, 4, 8, 16)
+    drawn = plain.sample(1)
+    assert drawn.shape == (1, 4, 8, 16)
     assert drawn.abs().max() > 1.1
     decoded = model.decode(drawn / 0.5 + 0.3).sample.clamp(-1, 1)
     torch.testing.assert_close(run.sample(1), decoded, rtol=0, atol=1e-4)

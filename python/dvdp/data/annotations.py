@@ -27,17 +27,17 @@ from dvdp.data.images import RULES, Reading
 from dvdp.data.labels import (
     LABEL_COLUMNS,
     LabelError,
-    check_folders,
     folder_labels,
     label_name,
     labels_by_file,
     listed_labels,
     ordered_classes,
+    report_lookalikes,
     top_folders,
 )
 from dvdp.data.listings import Column, Listing, normalised, sort_key
 from dvdp.data.metadata import Metadata
-from dvdp.data.splits import in_split, no_such_split, several_splits
+from dvdp.data.splits import ALL, in_split, no_such_split, several_splits, unchosen_split
 
 _LABEL_FILE = "dataset.json"
 _PROBED_VALUES = 64
@@ -81,21 +81,18 @@ class Annotations:
         return (normalised(self._listing.images.name(file)) for file in map(int, files))
 
     def _check_splits(self) -> None:
-        above, folders, _ = top_folders(self._names(self.files))
+        folders = top_folders(self._names(self.files))[1]
         if not several_splits(folders):
             return
-        if (
-            self._config.conditional is False
-            or self._reading.rules < RULES
-            or self._reading.classes
-        ):
-            say(f"reading all of {', '.join(folders)} in {self._listing.root}: --split chooses one")
-        else:
-            check_folders(folders, self._listing.root, above)
+        if self.label_source and self._config.conditional is not False and not self._config.split:
+            raise unchosen_split(self._listing.root, folders)
+        say(f"reading all of {', '.join(folders)} in {self._listing.root}: --split chooses one")
 
     def _keep_split(self) -> None:
         """A column may name the splits, where no folder or shard does."""
         split, root = self._listing.unmet_split, self._listing.root
+        if split == ALL:
+            return
         if not (column := first_column(["split"], self.columns)):
             if split:
                 raise no_such_split(split, root, top_folders(self._names(self.files))[1])
@@ -105,9 +102,7 @@ class Annotations:
             if several_splits(
                 present := [names[c] for c in np.unique(codes[self.files]) if c >= 0]
             ):
-                raise ValueError(
-                    f"{root} has the splits {', '.join(present)}: choose one with --split"
-                )
+                raise unchosen_split(root, present)
             return
         del self.columns[column]
         if not (chosen := in_split(names, split)):
@@ -162,6 +157,7 @@ class Annotations:
                 raise
             say(f"no classes from {name} in {root}: it does not give each image one")
             return None
+        report_lookalikes(names, f"{name} in {root}")
         self.label_source, self._fixed_classes = name, bool(self.columns.pop(name).class_names)
         return tuple(names), codes
 
@@ -264,7 +260,7 @@ class StoredConditioning:
     def _check(self, listing: Listing, sizes: np.ndarray, size: Size) -> None:
         files, window, first = np.flatnonzero(self.usable).tolist(), Window(size, (0, 0), size), ""
         with Complaints("images") as complain:
-            for file in progress_bar("checking", files, unit="image", delay=1):
+            for file in progress_bar("checking", files, unit="image"):
                 try:
                     read_record(self.fields, record := self.record(file), window)
                     for field in self.fields.values():

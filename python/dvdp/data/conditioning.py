@@ -24,6 +24,7 @@ TOKENS, VECTOR, MAP = "encoder_hidden_states", "embedding", "hint"
 CAPTION_COLUMNS = ("caption", "text", "txt", "prompt", "captions")
 _LEAST_PICTURE_VALUE = 16  # A map that stays below this is a mask, or holds classes.
 _ASPECT_SLACK = 0.05
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")  # Its comma may not be a decimal one.
 _PROBLEM = b"\0problem:"  # begins the message that is stored in place of a bad value
 
 Record = Mapping[str, Any]  # an image's value in each column
@@ -38,17 +39,23 @@ def _decoded(value: Any) -> np.ndarray | Picture:
     if isinstance(value, Image.Image):
         return Picture.of(value)
     try:
-        if isinstance(value, str):  # NumPy prints lists without commas.
-            value = json.loads(re.sub(r"(?<=[\d\]])\.?\s+(?=[-\d[])|\.(?=\s*\])", _comma, value))
-        if (array := as_numpy(value)).dtype.kind in "buif":
+        array = as_numpy(_parsed(value) if isinstance(value, str) else value)
+        if (
+            array := array.astype(float) if array.dtype.kind == "U" else array
+        ).dtype.kind in "buif":
             return array
     except ValueError:
         pass
-    raise ValueError(f"expected numbers or an image, got {value!r:.40}")
+    hint = "; write 1250 or 1.25" * bool(isinstance(value, str) and _GROUPED.fullmatch(value))
+    raise ValueError(f"expected numbers or an image, got {value!r:.40}{hint}")
 
 
-def _comma(gap: re.Match[str]) -> str:
-    return "" if gap[0] == "." else ","
+def _parsed(text: str) -> Any:
+    """A number, or a list as JSON, Python or NumPy prints it."""
+    if not text.lstrip().startswith("["):
+        return float(text if _GROUPED.fullmatch(text) else text.replace(",", "."))
+    quoted = re.sub(r"[^\s,[\]]+", r'"\g<0>"', text)
+    return json.loads(re.sub(r'(?<=["\]])\s+(?=["[])', ",", quoted))
 
 
 def numbers_in(value: Any) -> np.ndarray:

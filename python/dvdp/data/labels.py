@@ -44,7 +44,7 @@ def label_name(value: Any, column: str) -> str | None:
     """The class in a table's cell, or None if that is empty. Spreadsheets write 3 as 3.0."""
     if isinstance(value, str):
         text = unicodedata.normalize("NFC", value.strip())
-        if not re.fullmatch(r"-?\d*[.,]\d+|\[.*\]", text):
+        if not re.fullmatch(r"-?\d+(\.\d+|,0)|\[.*\]", text):
             return text or None
         try:
             value = json.loads(text if text[0] == "[" else text.replace(",", "."))
@@ -59,6 +59,15 @@ def label_name(value: Any, column: str) -> str | None:
     except ValueError:
         row = np.array([[None]])
     return str(label_values(row, column).item())
+
+
+def report_lookalikes(names: Iterable[str], source: str) -> None:
+    """`Cat` beside `cat` is a slip more often than not. But `A` and `a` may be two classes."""
+    seen: dict[str, str] = {}
+    for name in names:
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+        if seen.setdefault(plain, name) != name:
+            return say(f"{source} has both {seen[plain]!r} and {name!r}, which are two classes")
 
 
 def could_be_labels(values: np.ndarray) -> bool:

@@ -13,7 +13,7 @@ from dvdp.data.image_input import SUFFIXES
 from dvdp.data.images import RULES
 from dvdp.data.listings import Files, FolderListing, Listing, ZipListing, file_entry, walk
 from dvdp.data.shards import TAR_SUFFIXES, TarListing
-from dvdp.data.splits import Split, split_kind
+from dvdp.data.splits import Split, split_kind, unchosen_split
 from dvdp.data.tables import TABLE_SUFFIXES, ParquetListing
 
 _DATA_SUFFIXES = (".zip", ".npy", ".npz", *TAR_SUFFIXES, *TABLE_SUFFIXES, *SUFFIXES)
@@ -99,4 +99,4 @@ def open_listing(path: Path, config: TrainConfig, cache: Path, rules: int = RULE
 def _check_one_split(root: Path, shards: Iterable[str]) -> None:
     kinds = {next(filter(None, map(split_kind, shard.split("/"))), None) for shard in shards}
     if len(named := sorted(filter(None, kinds))) > 1:
-        raise ValueError(f"{root} has the splits {', '.join(named)}: choose one with --split")
+        raise unchosen_split(root, named)

@@ -32,6 +32,7 @@ _FILE_SUFFIXES = (*SUFFIXES, *ARRAY_SUFFIXES, *_TEXT_SUFFIXES)
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
 _PROBED_FILES = 16
+_ONE_A_LINE = "each line must be one JSON object"
 
 Row = dict[str, Any]
 
@@ -81,7 +82,7 @@ def _json_rows(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
                 row = json.loads(line)
                 yield number, {_plain(name): value for name, value in row.items()}
             except (ValueError, AttributeError, RecursionError):
-                yield number, "it is not a JSON object"
+                yield number, _ONE_A_LINE
 
 
 class Metadata:
@@ -160,8 +161,8 @@ class Metadata:
             paths.append("" if row.get(column) is None else self._path(table, row[column]))
             self._note_files(table, row, paths[-1])
         if column is None:
-            cause = next(iter(problems.values()), f"it has no {self._file_columns[0]} column")
-            return say(f"not using {where}: {cause}; see --image-column")
+            cause = f"it has no rows with a {self._file_columns[0]}; see --image-column"
+            return say(f"not using {where}: {cause if names or not problems else _ONE_A_LINE}")
         places = self._match(paths)
         if max(places) < 0:
             raise ValueError(

@@ -70,7 +70,7 @@ class Pages:
         return Picture.of_array(np.atleast_3d(array))
 
     def _unpack(self, files: list[int]) -> Iterator[tuple[int, bytes]]:
-        for file in progress_bar("finding pages", files, unit="file", delay=1):
+        for file in progress_bar("finding pages", files, unit="file"):
             count, where = 0, self._listing.where(*self._listing.images[file])
             try:
                 for count, content in enumerate(self._contents(file), 1):

@@ -41,7 +41,7 @@ class TarListing(Listing):
         super().__init__(source, Files.kept_in(stem, self._entries()), config, RULES)
 
     def _entries(self) -> Iterator[Entry]:
-        for number, path in enumerate(progress_bar("indexing", self._plain, unit="shard", delay=1)):
+        for number, path in enumerate(progress_bar("indexing", self._plain, unit="shard")):
             count = 0
             try:
                 for member in _members(path):

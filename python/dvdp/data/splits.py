@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+ALL = "all"
 _SPLIT = re.compile(
     r"(?:.*[\W_])?(train|val|test|dev|eval)(?:ing|id|idation)?(?:[\W_\d].*|set|[ab])?", re.I
 )
@@ -28,6 +29,12 @@ def in_split(names: Collection[str], split: str) -> set[str]:
 def no_such_split(split: str, source: object, names: Collection[str] = ()) -> ValueError:
     shown = ", ".join(list(names)[:8]) + ", ..." * (len(names) > 8)
     return ValueError(f"{source} has no split {split!r}" + f", only {shown}" * bool(names))
+
+
+def unchosen_split(source: object, names: Iterable[str]) -> ValueError:
+    return ValueError(
+        f"{source} has the splits {', '.join(names)}: choose one, or all, with --split"
+    )
 
 
 def several_splits(names: Collection[str]) -> str | None:

@@ -172,7 +172,7 @@ class ParquetListing(TableListing):
             say(" ".join(message.split()))
 
     def _copies(self, found: Files) -> Iterator[tuple[int, bytes]]:
-        for row, cell in progress_bar("unpacking", self._rows(self._image), unit="row", delay=1):
+        for row, cell in progress_bar("unpacking", self._rows(self._image), unit="row"):
             try:
                 content = self._content(row, cell)
             except (OSError, ValueError) as error:

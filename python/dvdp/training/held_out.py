@@ -45,7 +45,10 @@ def open_held_out(data: Any, images: Images, config: TrainConfig, cache: Path) -
     config = config if images.classes else replace(config, label_column=None)
     reading = Reading(images.classes, images.ranges, RULES, conditioning=images.conditioning)
     cache.mkdir(exist_ok=True)
-    return open_images(config.val_data or data, config, cache / "validation", reading)
+    try:
+        return open_images(config.val_data or data, config, cache / "validation", reading)
+    except ValueError as error:
+        raise ValueError(f"the held-out images: {error}") from error
 
 
 def fixed_batch(images: Images, count: int, classes: tuple[str, ...]) -> Batch:
