@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
 
 from .ops import convolution
 from .ops.convolution import Scheme
@@ -46,8 +45,8 @@ class Conv2d(nn.Conv2d):
     """Our kernels serve channels-last images, at 1×1 and at a padded 3×3 of stride 1 or 2."""
 
     def forward(self, input: Tensor) -> Tensor:
-        # Reading a parametrized weight twice could change it.
-        if _kernels_can_read(input) and input.is_cpu and not is_parametrized(self):
+        # A parametrized weight is a property, and reading it twice could change it.
+        if _kernels_can_read(input) and input.is_cpu and not hasattr(type(self), "weight"):
             weight, bias = self.weight, self.bias
             if dtype := convolution.dtype_for(input, weight, bias):
                 served = _is_image(input, self.in_channels) and _has_our_geometry(self)
@@ -85,7 +84,10 @@ class Linear(nn.Linear):
 def _kernels_can_read(*tensors: Tensor | None) -> bool:
     if is_observed() or is_transformed():
         return False
-    return all(t is None or (_why_unreadable(t) is None and t.numel() > 0) for t in tensors)
+    for t in tensors:  # noqa: SIM110, since a generator would cost a small layer time
+        if t is not None and (_why_unreadable(t) or not t.numel()):
+            return False
+    return True
 
 
 def _why_unreadable(t: Tensor) -> str | None:

@@ -82,7 +82,7 @@ struct MatrixKernels {
   int64_t element_size;
   int64_t (*panel_width)(int64_t channels);
   // In the order of schemes.h. The adjoints have no `gradient`.
-  SchemeKernels schemes[6];
+  SchemeKernels schemes[7];
   // Adds up channels-last arrays of `count` values into one output's filters.
   void (*add_up)(const float* parts, int64_t part_count, int64_t count, int64_t output,
                  const Filters& filters);

@@ -29,8 +29,9 @@ void convolve(const ConvCall& shared, Range tiles, Range panels, char* room) {
     for (int64_t c = 0; c < inputs; c += kLanes) {
       Floats pixels[kReads * kReads], points[kPoints<Scheme>];
       window.read(c, pixels);
+      if (c * kElementBytes % 64 == 0) window.prefetch(c + Scheme::step * inputs);
       both_ways<Scheme::data>(pixels, points);
-#pragma GCC unroll 16
+#pragma GCC unroll 36
       for (int i = 0; i < kPoints<Scheme>; ++i) {
         store_lanes(reinterpret_cast<Element*>(room + i * strides.left) + t * inputs + c,
                     points[i]);
@@ -39,26 +40,32 @@ void convolve(const ConvCall& shared, Range tiles, Range panels, char* room) {
   }
 
   for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-    const char* filters = own_panel;
+    Product product{left, own_panel, sums, count, inputs / kDepth, row_bytes};
     if (call.packed) {
-      filters = static_cast<const char*>(call.packed) + panel * kPoints<Scheme> * strides.panel;
+      product.panel =
+          static_cast<const char*>(call.packed) + panel * kPoints<Scheme> * strides.panel;
     } else {
       pack<Scheme>(call.filters, panel, own_panel);
+      // The next panel's filters come from main memory while this one's are multiplied.
+      if (const int64_t* steps = call.filters.strides; steps[0] > steps[1]) {
+        product.ahead_bytes = width * steps[0] * (call.filters.stored == kFloat32 ? 4 : 2);
+        product.ahead = static_cast<char*>(call.filters.data) + (panel + 1) * product.ahead_bytes;
+      }
     }
-    multiply<false>({left, filters, sums, count, inputs / kDepth, row_bytes}, vectors,
-                    kPoints<Scheme>, strides);
+    multiply<false>(product, vectors, kPoints<Scheme>, strides);
     tile = first;
     for (int64_t t = 0; t < count; ++t, tile.advance(call)) {
       const Window<kWrites> window(call.y, tile, kWrites, 0);
       for (int64_t v = 0; v < vectors; ++v) {
         Floats points[kPoints<Scheme>], pixels[kWrites * kWrites];
-#pragma GCC unroll 16
+#pragma GCC unroll 36
         for (int i = 0; i < kPoints<Scheme>; ++i) {
           points[i] = sums[i * (strides.sums / sizeof(Floats)) + t * vectors + v];
         }
         both_ways<Scheme::result>(points, pixels);
         const int64_t c = panel * width + v * kLanes;
         window.write(c, pixels, call.bias ? load_lanes(call.bias + c) : Floats{});
+        if (c * kElementBytes % 64 == 0) window.prefetch(c + width);
       }
     }
   }

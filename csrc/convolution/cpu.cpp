@@ -7,6 +7,8 @@ namespace {
 
 // A block's transformed tiles and its sums should stay in a core's own cache.
 constexpr int64_t kBlockBytes = 768 << 10, kFewestTiles = 24, kMostTiles = 96;
+// Filters larger than this are packed anew for each block, which must then be larger to repay it.
+constexpr int64_t kPackedBytes = 10 << 20, kPackingBlockBytes = 6 << 20, kMostPackingTiles = 512;
 // The filters' gradient is read and written once for each block, so its blocks are larger.
 constexpr int64_t kGradientBlockBytes = 4 << 20, kFewestGradientTiles = 128,
                   kMostGradientTiles = 512;
@@ -84,11 +86,14 @@ class Layer {
     const Range tiles{0, x_shape[0] * call.tile_rows * call.tile_columns};
     if (!tiles.size()) return;
     const int64_t sum_bytes = width_ * sizeof(float), panels = panels_.end;
-    const bool packs_first = !packed && tiles.end > kMostTiles;
+    const bool packs_first = !packed && tiles.end > kMostTiles && packed_bytes() <= kPackedBytes;
     const bool packs_as_it_goes = !packed && !packs_first;
-    const int64_t fitting = kBlockBytes / scheme_.points / (row_bytes_ + sum_bytes);
-    int64_t blocks = divide_up(tiles.end, std::clamp(fitting, kFewestTiles, kMostTiles));
-    if (packs_as_it_goes) blocks = 1;
+    const int64_t tile_bytes = scheme_.points * (row_bytes_ + sum_bytes);
+    const int64_t block_tiles =
+        packs_as_it_goes
+            ? std::clamp(kPackingBlockBytes / tile_bytes, kMostTiles, kMostPackingTiles)
+            : std::clamp(kBlockBytes / tile_bytes, kFewestTiles, kMostTiles);
+    int64_t blocks = divide_up(tiles.end, block_tiles);
     blocks = std::max(blocks, std::min(divide_up(threads, panels), tiles.end));
     const int64_t most = divide_up(tiles.end, blocks);
     const int64_t room = points_bytes(most * row_bytes_) + points_bytes(most * sum_bytes) +

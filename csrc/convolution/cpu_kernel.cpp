@@ -19,7 +19,7 @@ const MatrixKernels DVDP_KERNEL = {
     panel_width,
     {kernels_of<Pointwise>(gradient<Pointwise>), kernels_of<Same>(gradient<Same>),
      kernels_of<Enlarge>(gradient<Enlarge>), kernels_of<Reduce>(gradient<Reduce>),
-     kernels_of<EnlargeAdjoint>(), kernels_of<ReduceAdjoint>()},
+     kernels_of<EnlargeAdjoint>(), kernels_of<ReduceAdjoint>(), kernels_of<Wide>(gradient<Wide>)},
     add_up,
     attention_bytes,
     attend};

@@ -26,7 +26,7 @@ void transform_panel(const ConvCall& call, const Images& images, int step, int l
         windows[d].read(c, pixels);
         both_ways<M, Transposed>(pixels, points[d]);
       }
-#pragma GCC unroll 16
+#pragma GCC unroll 36
       for (int i = 0; i < kEdge * kEdge; ++i) {
         store_unaligned(to + i * stride, interleaved(points[0][i], points[kDepth - 1][i]));
       }
@@ -61,7 +61,7 @@ void write_taps(const Floats* sums, int64_t stride, int64_t vectors, Target* to,
   for (int64_t row = 0; row < kGradientRows; ++row, to += per_output) {
     for (int64_t v = 0; v < vectors; ++v, ++sums) {
       Floats points[kPoints<Scheme>], taps[kTaps<Scheme>];
-#pragma GCC unroll 16
+#pragma GCC unroll 36
       for (int i = 0; i < kPoints<Scheme>; ++i) points[i] = sums[i * stride];
       both_ways<Scheme::filter, true>(points, taps);
       Target* const at = to + v * kLanes * per_input;

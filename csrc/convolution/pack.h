@@ -9,6 +9,25 @@ namespace dvdp {
 namespace {
 
 DVDP_INLINE void transpose(Floats* rows) {
+#ifndef __AVX512F__  // `pick` takes AVX2 three instructions, two of them slow.
+  Floats pairs[8], quads[8];
+#pragma GCC unroll 4
+  for (int i = 0; i < 8; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+    pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    const int from = i / 2 * 4 + i % 2;
+    quads[2 * i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+    quads[2 * i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xEE);
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = _mm256_insertf128_ps(quads[i], _mm256_castps256_ps128(quads[i + 4]), 1);
+    rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+  }
+#else
   Ints zip;
   for (int lane = 0; lane < kLanes; ++lane) zip[lane] = lane / 2 + lane % 2 * kLanes;
 #pragma GCC unroll 4
@@ -21,6 +40,7 @@ DVDP_INLINE void transpose(Floats* rows) {
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
+#endif
 }
 
 // Reads kLanes inputs of kLanes outputs as [input][tap], with the outputs in the lanes.
@@ -61,14 +81,11 @@ __attribute__((noinline)) void read_taps(const Filters& filters, int taps, int64
     }
     return;
   }
-  // These outputs' values are one stretch of memory. The next is fetched in order meanwhile.
-  const Source* ahead = first - input * per_input + kLanes * (per_output + input * taps);
   const bool by_tap = per_input == 1;
   for (int part = 0; part < taps; ++part) {
     Floats rows[kLanes];
 #pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i, ahead += kLanes) {
-      __builtin_prefetch(ahead, 0, 2);
+    for (int i = 0; i < kLanes; ++i) {
       rows[i] = load_lanes(first + i * per_output + part * (by_tap ? per_tap : kLanes));
     }
     transpose(rows);
@@ -85,10 +102,8 @@ __attribute__((noinline)) void pack(const Filters& filters, int64_t panel, char*
   const int64_t stride = point_bytes(filters.inputs / kDepth * row_bytes);
   const auto read = with_values(
       filters, [](auto* values) { return &read_taps<std::remove_pointer_t<decltype(values)>>; });
-  const bool outputs_adjacent = filters.strides[0] < filters.strides[1];
-  for (int64_t index = 0; index < vectors * runs; ++index) {  // in the order of the source
-    const int64_t vector = outputs_adjacent ? index % vectors : index / runs;
-    const int64_t input = (outputs_adjacent ? index / vectors : index % runs) * kLanes;
+  for (int64_t index = 0; index < vectors * runs; ++index) {  // in the order of the result
+    const int64_t vector = index % vectors, input = index / vectors * kLanes;
     Floats taps[kLanes * kTaps<Scheme>];
     read(filters, kTaps<Scheme>, (panel * vectors + vector) * kLanes, input, taps);
     char* to = packed + input / kDepth * row_bytes + vector * sizeof(Words);
@@ -96,7 +111,7 @@ __attribute__((noinline)) void pack(const Filters& filters, int64_t panel, char*
       Floats first[kPoints<Scheme>], second[kPoints<Scheme>];
       both_ways<Scheme::filter>(taps + k * kTaps<Scheme>, first);
       both_ways<Scheme::filter>(taps + (k + kDepth - 1) * kTaps<Scheme>, second);
-#pragma GCC unroll 16
+#pragma GCC unroll 36
       for (int i = 0; i < kPoints<Scheme>; ++i) {
         store_unaligned(to + i * stride, interleaved(first[i], second[i]));
       }

@@ -50,10 +50,10 @@ int64_t panel_width(int64_t channels) {
 
 template <const Matrix& M, bool Transposed>
 DVDP_INLINE void along(const Floats* from, Floats* to, int step) {
-#pragma GCC unroll 4
+#pragma GCC unroll 6
   for (int i = 0; i < (Transposed ? M.columns : M.rows); ++i) {
     Floats sum = -Floats{};  // the zero whose addition the compiler may leave out
-#pragma GCC unroll 4
+#pragma GCC unroll 6
     for (int j = 0; j < (Transposed ? M.rows : M.columns); ++j) {
       const float factor = Transposed ? M.at[j][i] : M.at[i][j];
       if (factor != 0) sum += factor * from[j * step];
@@ -67,11 +67,11 @@ template <const Matrix& M, bool Transposed = false>
 DVDP_INLINE void both_ways(const Floats* from, Floats* to) {
   constexpr int kFrom = Transposed ? M.rows : M.columns, kTo = Transposed ? M.columns : M.rows;
   Floats half[kTo * kFrom];
-#pragma GCC unroll 4
+#pragma GCC unroll 6
   for (int column = 0; column < kFrom; ++column) {
     along<M, Transposed>(from + column, half + column, kFrom);
   }
-#pragma GCC unroll 4
+#pragma GCC unroll 6
   for (int row = 0; row < kTo; ++row) along<M, Transposed>(half + row * kFrom, to + row * kTo, 1);
 }
 
@@ -102,7 +102,7 @@ class Window {
         down_(images.width * images.channels) {
     const int64_t top = tile.row * step - lead, left = tile.column * step - lead;
     corner_ = (tile.sample * images.height + top) * down_ + left * across_;
-    uint32_t columns = 0;
+    uint64_t columns = 0;
     for (int i = 0; i < Side; ++i) columns |= (uint64_t(left + i) < uint64_t(images.width)) << i;
     for (int i = 0; i < Side; ++i) {
       if (uint64_t(top + i) < uint64_t(images.height)) present_ |= columns << i * Side;
@@ -110,17 +110,23 @@ class Window {
   }
 
   DVDP_INLINE void read(int64_t channel, Floats* pixels) const {
-#pragma GCC unroll 16
+#pragma GCC unroll 36
     for (int i = 0; i < Side * Side; ++i) {
       pixels[i] = __builtin_expect(has(i), 1) ? load_lanes(at(i, channel)) : Floats{};
     }
   }
 
   DVDP_INLINE void write(int64_t channel, const Floats* pixels, Floats bias) const {
-#pragma GCC unroll 4
+#pragma GCC unroll 16
     for (int i = 0; i < Side * Side; ++i) {
       if (has(i)) store_lanes(at(i, channel), pixels[i] + bias);
     }
+  }
+
+  // The hardware does not follow so many short streams.
+  DVDP_INLINE void prefetch(int64_t channel) const {
+#pragma GCC unroll 36
+    for (int i = 0; i < Side * Side; ++i) __builtin_prefetch(at(i, channel), 0, 2);
   }
 
  private:
@@ -131,7 +137,7 @@ class Window {
 
   Element* data_ = nullptr;
   int64_t across_ = 0, down_ = 0, corner_ = 0;
-  uint32_t present_ = 0;
+  uint64_t present_ = 0;
 };
 
 // One point's matrix product: `rows` by `depth` lanes, times `depth` by a panel's width.
@@ -140,9 +146,9 @@ struct Product {
   Floats* sums;
   int64_t rows, depth;
   int64_t stride;  // of `left`, in bytes: from row to row, or with `Transposed` along the depth
-  // The next point's panel is fetched a little at each step, while this one is used many times.
+  // These bytes are fetched a little at each step. By default they are the next point's panel.
   const char* ahead;
-  int64_t pace;
+  int64_t ahead_bytes, pace;
 };
 
 // The transposed product has kGradientRows rows, and a last group of few would wait on its sums.
@@ -186,9 +192,11 @@ struct PointStrides {
 template <bool Transposed, int Vectors>
 DVDP_INLINE void multiply_points(Product p, int points, PointStrides strides) {
   const int64_t groups = (p.rows + kRows<Transposed, Vectors> - 1) / kRows<Transposed, Vectors>;
-  p.pace = (Vectors * sizeof(Words) + groups - 1) / groups;
+  const char* const given = p.ahead;
+  const int64_t bytes = given ? p.ahead_bytes / points : p.depth * Vectors * sizeof(Words);
+  p.pace = (bytes + groups * p.depth - 1) / (groups * p.depth);
   for (int point = 0; point < points; ++point) {
-    p.ahead = p.panel + strides.panel;
+    p.ahead = given ? given + point * bytes : p.panel + strides.panel;
     multiply_rows<Transposed, Vectors>(p);
     p.left += strides.left, p.panel += strides.panel, p.sums += strides.sums / sizeof(Floats);
   }

@@ -45,6 +45,7 @@ _NATIVE = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16"),
 }
+_CAST = (torch.float32, *_NATIVE)  # by autocast
 _FEWEST_FOLDED_PIXELS = 4096
 _cached_layer = functools.cache(Layer)
 
@@ -88,14 +89,13 @@ def layer_for(weight: Tensor, dtype: torch.dtype, scheme: Scheme | None = None) 
 
 def dtype_for(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     """The dtype in which torch would apply a layer, or None if it should judge these operands."""
-    operands = (x, weight) if bias is None else (x, weight, bias)
-    for t in operands:
-        plain = type(t) in PLAIN_TYPES and t.layout is torch.strided and t.device == x.device
-        if not plain or (t.dtype is not torch.float32 and t.dtype not in _NATIVE):
+    on_cpu, dtype = x.is_cpu, x.dtype
+    casts = torch.is_autocast_enabled(kind := "cpu" if on_cpu else "cuda")
+    for t in (weight,) if bias is None else (weight, bias):
+        plain = type(t) in PLAIN_TYPES and t.layout is torch.strided and t.is_cpu is on_cpu
+        if not plain or (t.dtype is not dtype and not (casts and t.dtype in _CAST)):
             return None
-    if torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else x.device.type):
-        return torch.get_autocast_dtype(kind)
-    return x.dtype if all(t.dtype is x.dtype for t in operands) else None
+    return torch.get_autocast_dtype(kind) if casts else dtype
 
 
 def widened(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ Convolution = Callable[[Tensor], Tensor]
 Source = tuple[int, int, tuple[int, ...]]  # a weight's address, its place in _STORED, its strides
 _STORED = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/convolution/call.h
 _ADJOINTS = (0, 1, 4, 5)
+_WIDE = 6  # F(4, 3), which takes the place of Scheme.SAME where there is enough to sum
+_FEWEST_WIDE_CHANNELS, _FEWEST_WIDE_PIXELS = 64, 256
 _NO_SOURCE = (0, 0, (0, 0, 0))
 
 
@@ -24,6 +26,11 @@ class _Side(NamedTuple):
     shape: torch.Size
     as_image: tuple[int, ...]
     allocate: Callable[[], Tensor]
+
+
+class _Kernels(NamedTuple):
+    forward: Any
+    adjoint: Any
 
 
 class Layer:
@@ -44,13 +51,18 @@ class Layer:
         self._is_matrix, self._taps = len(shape) == 2, shape[2:].numel()
         self.layout = torch.contiguous_format if self._is_matrix else torch.channels_last
         native = cpu.extension().convolution.Layer
-        self._forward = native(kernel, scheme, self._outputs, self._inputs)
-        self._adjoint = native(kernel, _ADJOINTS[scheme], self._inputs, self._outputs)
+        self._own, self._wide_tiles = (
+            _Kernels(native(kernel, forward, *shape[:2]), native(kernel, adjoint, *shape[1::-1]))
+            for forward, adjoint in ((scheme, _ADJOINTS[scheme]), (_WIDE, _WIDE))
+        )
+        precise = self._element is torch.float32  # Its rounding would show in bfloat16.
+        self._may_widen = (
+            scheme is Scheme.SAME and precise and min(shape[:2]) >= _FEWEST_WIDE_CHANNELS
+        )
         self._sides = functools.lru_cache(64)(self._find_sides)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        weight = self._readable(weight)
-        return self._convolve(None, self._source(weight), self._wide(bias), x)
+        return self._convolve(None, self._readable(weight), self._float(bias), x)
 
     def input_gradient(self, grad: Tensor, weight: Tensor, x_shape: torch.Size) -> Tensor:
         x_side, y_side = self._sides(x_shape)
@@ -60,7 +72,7 @@ class Layer:
         last_tap = address + (self._taps - 1) * per_tap * weight.element_size()
         source, out = (last_tap, stored, (per_input, per_output, -per_tap)), x_side.allocate()
         images = (grad.data_ptr(), y_side.as_image, out.data_ptr(), x_side.as_image)
-        self._adjoint.convolve(*images, 0, source, 0, torch.get_num_threads())
+        self._kernels(x_shape).adjoint.convolve(*images, 0, source, 0, torch.get_num_threads())
         return out.to(self.dtype)
 
     def weight_gradient(self, grad: Tensor, x: Tensor, out: Tensor) -> Tensor:
@@ -72,24 +84,31 @@ class Layer:
         if not x.numel():
             return out.zero_()
         images = (x.data_ptr(), x_side.as_image, grad.data_ptr(), y_side.as_image)
-        self._forward.gradient(*images, self._source(out), torch.get_num_threads())
+        self._kernels(x.shape).forward.gradient(*images, self._source(out), torch.get_num_threads())
         return out
 
     def _frozen(self, weight: Tensor, bias: Tensor | None, room: Tensor) -> Convolution:
-        weight, bias = self._readable(weight), None if bias is None else self._wide(bias.clone())
-        self._forward.pack(self._source(weight), room.data_ptr(), torch.get_num_threads())
-        return functools.partial(self._convolve, room, _NO_SOURCE, bias)
+        weight, bias = self._readable(weight), None if bias is None else self._float(bias.clone())
+        self._own.forward.pack(self._source(weight), room.data_ptr(), torch.get_num_threads())
+        return functools.partial(self._convolve, room, weight, bias)
 
     def _convolve(
-        self, packed: Tensor | None, source: Source, bias: Tensor | None, x: Tensor
+        self, packed: Tensor | None, weight: Tensor, bias: Tensor | None, x: Tensor
     ) -> Tensor:
         x_side, y_side = self._sides(x.shape)
         x, y = self._image(x), y_side.allocate()
         images = (x.data_ptr(), x_side.as_image, y.data_ptr(), y_side.as_image)
-        room = 0 if packed is None else packed.data_ptr()
+        kernels = self._kernels(x.shape)
+        unpacked = packed is None or kernels is not self._own
+        room, source = (0, self._source(weight)) if unpacked else (packed.data_ptr(), _NO_SOURCE)  # type: ignore[union-attr]
         added = 0 if bias is None else bias.data_ptr()
-        self._forward.convolve(*images, room, source, added, torch.get_num_threads())
+        kernels.forward.convolve(*images, room, source, added, torch.get_num_threads())
         return y if self.dtype is self._element else y.to(self.dtype)
+
+    def _kernels(self, shape: torch.Size) -> _Kernels:
+        """The choice ignores the batch, which must not change an image's result."""
+        wide = self._may_widen and shape[2] * shape[3] >= _FEWEST_WIDE_PIXELS and min(shape[2:]) > 2
+        return self._wide_tiles if wide else self._own
 
     def _image(self, x: Tensor) -> Tensor:
         x = dense(x, self.dtype, self.layout)
@@ -117,7 +136,7 @@ class Layer:
             raise ValueError(f"a gradient of shape {tuple(grad.shape)} does not fit the result")
         return self._image(grad)
 
-    def _wide(self, bias: Tensor | None) -> Tensor | None:
+    def _float(self, bias: Tensor | None) -> Tensor | None:
         if bias is None:
             return None
         if bias.shape != (self._outputs,):
@@ -139,10 +158,10 @@ class Layer:
 
 
 def freeze(layers: Sequence[tuple[Layer, Tensor, Tensor | None]]) -> list[Convolution]:
-    """Each layer with its weight and bias as they are now, transformed once for many calls."""
+    """Each layer, transformed once for many calls. Its weight must not change between them."""
     if not layers:
         return []
-    sizes = [layer._forward.packed_bytes for layer, _, _ in layers]
+    sizes = [layer._own.forward.packed_bytes for layer, _, _ in layers]
     # One allocation is large enough for huge pages, which take a fraction of the time to fault in.
     rooms = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
     cpu.extension().convolution.advise_huge_pages(rooms.data_ptr(), len(rooms))

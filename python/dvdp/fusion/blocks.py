@@ -44,13 +44,11 @@ def _fuses(block: Any, x: Any) -> bool:
 
 def _is_plain(layer: nn.Module, kind: type) -> bool:
     """Whether we may do this layer's work without calling it."""
-    if type(layer) is not kind or not is_stock_call(layer):
-        return False
-    return all(type(p) in runtime.PLAIN_TYPES for p in layer.parameters(recurse=False))
+    return type(layer) is kind and is_stock_call(layer)
 
 
 def _keeps_size(conv: Any) -> bool:
-    if not _is_plain(conv, dk.nn.Conv2d):
+    if not _is_plain(conv, dk.nn.Conv2d) or type(conv.weight) not in runtime.PLAIN_TYPES:
         return False
     geometry = (conv.kernel_size, conv.padding, conv.stride, conv.dilation, conv.groups)
     return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and conv.padding_mode == "zeros"
@@ -61,13 +59,12 @@ def _sum(*terms: Tensor | None) -> Tensor | None:
     return sum(present[1:], present[0]) if present else None
 
 
-def _add(h: Tensor, bias: Tensor | None, residual: Tensor, divisor: float) -> Tensor:
-    """`(h + bias + residual) / divisor`."""
-    alike = h.dtype is residual.dtype and h.shape == residual.shape
-    quick = alike and bias is not None and not torch.is_grad_enabled()
-    total = group_norm.add_up(h, bias, residual) if quick else None
+def _add(h: Tensor, bias: Tensor | None, residual: Tensor, divisor: float, owned: bool) -> Tensor:
+    """`(h + bias + residual) / divisor`. If `owned`, no hook has seen `h`."""
+    quick = h.dtype is residual.dtype and h.shape == residual.shape and not torch.is_grad_enabled()
+    total = group_norm.add_up(h, bias, residual) if quick and bias is not None else None
     if total is None:
-        total = h + residual
+        total = h.add_(residual) if quick and owned else h + residual
         if bias is not None:
             total += bias[:, None, None]
     return total if divisor == 1 else total / divisor
@@ -112,7 +109,7 @@ class ResnetBlock2D(_Block, resnet.ResnetBlock2D):  # type: ignore[misc]
         h, bias = _normalise_and_convolve(self.norm2, h, self.conv2, x_bias=bias, **options)
         if self.conv_shortcut is not None:
             x = self.conv_shortcut(x)
-        return _add(h, bias, x, self.output_scale_factor)
+        return _add(h, bias, x, self.output_scale_factor, _is_plain(self.conv2, dk.nn.Conv2d))
 
 
 def _adds_bias_freely(x: Tensor) -> bool:
@@ -195,7 +192,7 @@ class Attention(_Block, attention_processor.Attention):  # type: ignore[misc]
         h = self.to_out[1](self.to_out[0](h))
         h = h.mT.unflatten(2, x.shape[2:]) if x.dim() == 4 else h
         if self.residual_connection:
-            return _add(h, None, x, self.rescale_output_factor)
+            return _add(h, None, x, self.rescale_output_factor, False)
         return h if self.rescale_output_factor == 1 else h / self.rescale_output_factor
 
 

@@ -1,5 +1,6 @@
 """The layers at a fused network's two ends, and what tells a fused layer from a stock one."""
 
+import functools
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class LastConv2d(dk.nn.Conv2d):
         return y.contiguous() if self.weight.is_contiguous() else y
 
 
+@functools.cache
 def stock_class(kind: type) -> Any:
     """The class that `fuse` replaced by `kind`, or else `kind` itself."""
     while kind.__module__ in _OURS:

@@ -103,13 +103,46 @@ def test_many_tiles_are_summed_in_parts(kernel, kind, threads, samples):
 @each_kind
 def test_rounding_stays_near_that_of_a_direct_sum(kernel, kind):
     torch.manual_seed(0)
-    layer, function, x, weight, bias, grad = problem(kernel, kind, (2, 256, 16, 16), 64)
+    layer, function, x, weight, bias, grad = problem(kernel, kind, (2, 256, 16, 15), 64)
     x, weight, grad = F.silu(x).to(layer.dtype), weight.float(), grad.to(layer.dtype)
     exact = with_gradients(function, x.double(), weight.double(), bias, grad.double())
     direct = with_gradients(function, x, weight.to(layer.dtype), bias.to(layer.dtype), grad)
     found = ours(layer, x, weight, bias, grad)
     for index in range(3):
         assert error(found[index], exact[index]) < 3 * error(direct[index], exact[index])
+
+
+@each_kernel
+@settings(max_examples=12, derandomize=True, deadline=None)
+@given(
+    sizes=st.tuples(st.integers(1, 3), *[st.integers(4, 7)] * 2, *[st.integers(16, 45)] * 2),
+    channels_last=st.booleans(),
+    threads=st.integers(1, 3),
+)
+def test_wide_tiles_round_within_a_few_direct_sums(kernel, sizes, channels_last, threads):
+    samples, inputs, outputs, *sides = sizes
+    torch.manual_seed(sum(sizes))
+    layer, function, *tensors = problem(kernel, "3x3", (samples, 16 * inputs, *sides), 16 * outputs)
+    x, weight, bias, grad = (t.to(layer.dtype) for t in tensors)
+    weight = weight.to(memory_format=torch.channels_last) if channels_last else weight
+    exact = with_gradients(function, *(t.double() for t in (x, weight, bias, grad)))
+    torch.set_num_threads(threads)
+    found = ours(layer, x, weight, bias, grad)
+    assert all(
+        error(*pair) < 16 * torch.finfo(layer.dtype).eps for pair in zip(found, exact, strict=True)
+    )
+    (frozen,) = convolution.freeze([(layer, weight, bias)])
+    assert torch.equal(frozen(x[-1:]), found[0][-1:])
+
+
+@each_kernel
+def test_large_filters_are_packed_block_by_block(kernel):
+    torch.manual_seed(0)
+    layer, function, x, weight, bias, _ = problem(
+        kernel, "3x3", (23, 512, 8, 8), 672, small_integers
+    )
+    expected = function(x.float(), weight.float(), bias.float())
+    assert torch.equal(layer.convolve(x.to(layer.dtype), weight, bias), expected.to(layer.dtype))
 
 
 @each_kernel
