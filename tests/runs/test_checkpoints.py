@@ -28,6 +28,7 @@ from small_runs import (
 IMAGES = random_images(3)
 # One run of each released format. They stand for users' runs, so they are never written anew.
 STORED_RUNS = sorted((Path(__file__).parents[1] / "stored_runs").iterdir())
+STORED_EXPORTS = sorted((Path(__file__).parents[1] / "stored_exports").iterdir())
 
 
 @pytest.mark.parametrize("stored", STORED_RUNS, ids=lambda path: path.name)
@@ -42,6 +43,13 @@ def test_a_released_run_resumes(stored, tmp_path):
     dvdp.train(run / "data.npz", run, steps=saved_steps(run)[-1] + 20, resume=True)
     before, after = metrics(run)[-2:]
     assert after["loss"] == pytest.approx(before["loss"], rel=0.3)
+
+
+@pytest.mark.parametrize("stored", STORED_EXPORTS, ids=lambda path: path.name)
+def test_a_released_export_gives_its_runs_samples(stored):
+    images = dvdp.load_run(stored, device="cpu").sample(4, seed=1, guidance=2)
+    run = STORED_RUNS[0].with_name(stored.stem.removesuffix("-pipeline"))
+    np.testing.assert_allclose(images, np.load(run / "samples.npy"), atol=1e-3)
 
 
 def test_a_checkpoint_loads_from_its_path_alone(tmp_path):

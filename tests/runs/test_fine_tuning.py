@@ -17,6 +17,7 @@ U, T = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0)), torc
 def first(tmp_path_factory):
     home = tmp_path_factory.mktemp("first")
     settings = {"steps": 6, "lr": 0.02, "noise_schedule": "flow", "shift": 3, "blocks": [1, 2]}
+    settings |= {"loss_weight": "min_snr", "snr_gamma": 2}
     run = train_small(write_classes(home / "data"), home / "run", **settings)
     run.export(home / "pipeline")
     run.export(home / "weights", weights_only=True)
@@ -43,7 +44,7 @@ def test_it_brings_its_network_and_process_to_new_classes(first, source, tmp_pat
 
 def test_without_classes_it_is_the_unconditional_model_and_back(first, tmp_path, capsys):
     home, old = first
-    changes = {"turning_points": [300, 600], "noise_schedule": "cosine"}
+    changes = {"turning_points": [300, 600], "noise_schedule": "cosine", "loss_weight": "uniform"}
     plain = untrained(random_images(2, 16, 16, 3), tmp_path / "a", home / "run", **changes)
     assert (plain.shape, plain.process.prediction, plain.process.shift) == ((3, 16, 16), "v", 1)
     assert_close(plain.model(U, T), old.model(U, T))

@@ -12,22 +12,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dvdp.common.config import DEFAULT_FEATURES, MOST_AT_ONCE, MOST_IMAGES, TrainConfig, as_option
+from dvdp.cli.settings import setting_options
+from dvdp.common.config import DEFAULT_FEATURES, MOST_AT_ONCE, MOST_IMAGES
 from dvdp.common.files import check_writable
-from dvdp.common.presets import PRESETS
 
 _USER_ERRORS = (ValueError, TypeError, OSError, ImportError, FloatingPointError)
-_HEADINGS = {
-    "size": "data",
-    "turning_points": "process",
-    "noise_schedule": "noise schedule",
-    "loss_weight": "loss",
-    "pretrained": "network",
-    "steps": "optimization",
-    "device": "hardware",
-    "log_every": "logs, previews and checkpoints",
-    "val_data": "validation and evaluation",
-}
 _DEVICE_HELP = "cpu, cuda or cuda:N (default: a GPU if there is one)"
 _DATA_HELP = (
     "a folder, an image or TIFF stack, a .zip, .tar, .parquet, .npy or .npz file, "
@@ -76,45 +65,7 @@ def _train_options(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="FILE", help="a TOML file of settings; options override it")
     add("--resume", action="store_true", help="continue the run, or start it if there is none")
     add("--new-data", action="store_true", help="let a resumed run go on with other images")
-    _setting_options(parser, with_presets=True)
-
-
-def _preset_values(name: str, presets: Sequence[TrainConfig]) -> str:
-    """Such as " [tiny: 32; others: 128]", or " [default: 100]" if all presets agree."""
-    groups: dict[str, list[str]] = {}
-    for config in presets:
-        groups.setdefault(as_option(getattr(config, name)), []).append(config.preset)
-    if len(groups) == 1 or name == "preset":
-        return "" if getattr(presets[0], name) is None else f" [default: {next(iter(groups))}]"
-    usual = max(groups, key=lambda value: len(groups[value]))
-    if 2 * len(groups[usual]) > len(presets):
-        del groups[usual]
-        groups[usual] = ["others"]
-    return " [" + "; ".join(f"{', '.join(names)}: {v}" for v, names in groups.items()) + "]"
-
-
-def _setting_options(
-    parser: argparse.ArgumentParser, only: Sequence[str] = (), with_presets: bool = False
-) -> None:
-    presets = [TrainConfig.from_preset(name) for name in PRESETS]
-    add = parser.add_argument
-    for setting in fields(TrainConfig):
-        name, rules = setting.name, setting.metadata
-        if name in _HEADINGS:
-            add = parser.add_argument_group(_HEADINGS[name]).add_argument
-        if only and name not in only:
-            continue
-        limit = f"; at most {rules['most']:,}" if "most" in rules else ""
-        values = _preset_values(name, presets) if with_presets else ""
-        options = {"help": rules["help"] + limit + values}
-        if rules["kind"] is bool:
-            options["action"] = argparse.BooleanOptionalAction
-        else:
-            choices = "|".join(PRESETS if name == "preset" else rules.get("choices", ()))
-            options["metavar"] = choices or {int: "N", float: "X", str: "NAME"}[rules["kind"]]
-        if rules.get("many") and name != "size":  # `--size 32 DATA` must leave DATA alone.
-            options["nargs"] = "+"
-        add(f"--{name.replace('_', '-')}", **options)
+    setting_options(parser, with_presets=True)
 
 
 def _train(options: dict[str, Any]) -> None:
@@ -240,7 +191,7 @@ def _eval_options(parser: argparse.ArgumentParser) -> None:
     add("--bound", action="store_true", help="add the variational bound, in bits per dimension")
     add("--bound-count", metavar="N", type=_IMAGE_COUNT, help="on this many images (default 1000)")
     add("--bound-steps", metavar="N", type=_CALL_COUNT, help="network calls on each (default 100)")
-    _setting_options(parser, ("size", "channels", "layout", "value_range"))
+    setting_options(parser, ("size", "channels", "layout", "value_range"))
     _sampler_options(parser)
 
 
@@ -270,7 +221,7 @@ def _plan_options(parser: argparse.ArgumentParser) -> None:
     add("--plot", metavar="FILE", type=Path, help="draw the plan too, as .png, .svg or .pdf")
     add("--overwrite", action="store_true", help="replace that file")
     add("--no-measure", dest="measure", action="store_false", help="do not time the network")
-    _setting_options(parser, _PLAN_SETTINGS, with_presets=True)
+    setting_options(parser, _PLAN_SETTINGS, with_presets=True)
 
 
 def _plan(options: dict[str, Any]) -> None:

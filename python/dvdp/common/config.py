@@ -2,7 +2,6 @@
 
 import difflib
 import math
-import re
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dvdp.common.presets import preset_settings
+from dvdp.common.setting_values import read_value
 
 Part = TypeVar("Part")
 
@@ -20,10 +20,15 @@ MOST_IMAGES = 10**7  # that one command samples or scores
 UNET_SETTINGS = ("width", "multipliers", "blocks", "attention_levels", "head_channels", "dropout")
 # Models that a run uses and does not train. Each is a setting, and a folder of that name.
 PARTS = ("vae", "text_encoder")
-_SCHEDULE_PARAMETERS = (
-    *("beta_start", "beta_end", "zero_terminal_snr", "shift"),
-    *("sigma_min", "sigma_max", "sigma_data", "rho"),
-)
+# Each choice, and the settings that mean something only beside it.
+_PARAMETERS = {
+    "noise_schedule": (
+        *("beta_start", "beta_end", "zero_terminal_snr", "shift"),
+        *("sigma_min", "sigma_max", "sigma_data", "rho"),
+    ),
+    "loss_weight": ("snr_gamma", "sigmoid_bias"),
+    "time_distribution": ("time_mean", "time_std"),
+}
 _VAL_EVERY = 1000
 # A number without a limit of its own must fit an int64 or a float32.
 _MOST = {int: 2**63 - 1, float: 1e38}
@@ -211,7 +216,7 @@ class TrainConfig:
             value = getattr(self, setting.name)
             says_none = str(value) == "none" and setting.name != "condition"  # There it is ().
             unset = setting.default is None and (value is None or says_none)
-            value = None if unset else _read(setting.name, value, setting.metadata)
+            value = None if unset else read_value(setting.name, value, setting.metadata)
             object.__setattr__(self, setting.name, value)
         if isinstance(self.blocks, tuple) and len(self.blocks) == 1:
             object.__setattr__(self, "blocks", self.blocks[0])
@@ -290,12 +295,13 @@ class TrainConfig:
 
 
 def overridden(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` over `base`, less what in `base` went with a noise schedule that is replaced."""
-    old = base.get("noise_schedule", "linear")
-    new = given.get("noise_schedule", old)
-    stale = [*_SCHEDULE_PARAMETERS] if str(new) != str(old) else []
+    """`given` over `base`, less what in `base` went with a choice that is replaced."""
+    old = {choice: str(base.get(choice, getattr(TrainConfig, choice))) for choice in _PARAMETERS}
+    new = {choice: str(given.get(choice, old[choice])) for choice in _PARAMETERS}
+    stale = [name for choice in old if new[choice] != old[choice] for name in _PARAMETERS[choice]]
+    schedules = {old["noise_schedule"], new["noise_schedule"]}
     needs_another = given.get("zero_terminal_snr") and base.get("prediction") == "eps"
-    if needs_another or (stale and {str(old), str(new)} & {"flow", "edm"}):
+    if needs_another or (len(schedules) > 1 and schedules & {"flow", "edm"}):
         stale.append("prediction")
     return {name: value for name, value in base.items() if name not in stale} | dict(given)
 
@@ -307,15 +313,6 @@ def check_names(settings: Mapping[str, Any]) -> None:
             close = difflib.get_close_matches(name.lower(), known, n=1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise ValueError(f"unknown setting {name!r}{hint}")
-
-
-def as_option(value: Any) -> str:
-    """A setting's value, as it is written on the command line."""
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if isinstance(value, tuple | list):
-        return " ".join(map(as_option, value)) or "none"
-    return "unset" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
@@ -331,45 +328,3 @@ def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     return settings
-
-
-def _read(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
-    """`value` in its setting's type. Options arrive as text, and TOML and JSON give lists."""
-    if name == "noise_schedule" and (not isinstance(value, str) or "," in value):
-        rules = {"kind": float, "many": True}
-    if not rules.get("many"):
-        return _read_one(name, value, rules)
-    if isinstance(value, str):
-        separator = r"\s*,[\s,]*" if rules["kind"] is str else r"\s*[,x ][\s,]*"
-        value = [] if value == "none" else re.split(separator, value.strip())
-    value = value.tolist() if hasattr(value, "tolist") else value
-    items = value if isinstance(value, list | tuple) else [value]
-    return tuple(_read_one(name, item, rules) for item in items)
-
-
-def _read_one(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
-    kind = rules["kind"]
-    if kind is str and isinstance(value, PathLike):
-        value = str(value)
-    if kind in (int, float):
-        value = _read_number(name, value, kind)
-    elif not isinstance(value, kind):
-        expected = "true or false" if kind is bool else "text"
-        raise ValueError(f"{name} must be {expected}, got {value!r}")
-    if "least" in rules and value < rules["least"]:
-        raise ValueError(f"{name} must be at least {rules['least']}, got {value}")
-    if value not in rules.get("choices", [value]):
-        raise ValueError(f"{name} must be one of {', '.join(rules['choices'])}, got {value!r}")
-    return value
-
-
-def _read_number(name: str, value: Any, kind: type) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if isinstance(value, bool) or not math.isfinite(number) or (kind is int and number % 1):
-        expected = "a whole number" if kind is int else "a number"
-        raise ValueError(f"{name} must be {expected}, got {value!r}")
-    # Large seeds would lose digits as floats.
-    return int(value) if kind is int and str(value).isdigit() else kind(number)

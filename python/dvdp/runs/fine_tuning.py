@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dvdp.common.config import PARTS, UNET_SETTINGS, TrainConfig, as_option, overridden
+from dvdp.common.config import PARTS, UNET_SETTINGS, TrainConfig, overridden
 from dvdp.common.progress import say
+from dvdp.common.setting_values import as_option
 from dvdp.diffusion.process import Process
 from dvdp.runs.diffusers_unet import DiffusersUNet
 from dvdp.runs.latents import vae_reduction

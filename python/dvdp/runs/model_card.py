@@ -2,7 +2,7 @@
 
 import json
 
-from dvdp.common.config import as_option
+from dvdp.common.setting_values import as_option
 from dvdp.diffusion.process import Process
 from dvdp.runs.checkpoints import Description
 

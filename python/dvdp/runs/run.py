@@ -33,7 +33,7 @@ from dvdp.runs.sources import open_saved
 
 Labels = Label | Sequence[Label] | Tensor | None
 
-_SMALL_NETWORK = 5_000_000  # parameters
+_SMALL_NETWORK, _LARGE_NETWORK = 5e6, 5e8  # parameters
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,9 +74,12 @@ class Run:
     @property
     def batch_size(self) -> int:
         """How many images to sample at once by default: fewer, the larger they are."""
-        # On a CPU, a small network needs more of them to outweigh the cost of its calls.
-        small = sum(parameter.numel() for parameter in self.model.parameters()) < _SMALL_NETWORK
-        pixels = 2**21 if self.device.type == "cuda" else 2**18 if small else 2**16
+        parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        pixels = 2**21 if self.device.type == "cuda" else 2**16
+        if self.device.type == "cpu" and parameters < _SMALL_NETWORK:
+            pixels *= 4  # to outweigh the cost of its calls
+        elif parameters > _LARGE_NETWORK:
+            pixels //= 8
         return max(1, min(256, pixels // math.prod(self.shape[1:])))
 
     @property

@@ -62,7 +62,8 @@ class SampleInputs:
         raise ValueError("this model takes no prompt: it has no text encoder")
 
     def _encode(self, name: str, prompts: str | Sequence[str]) -> Tensor:
-        assert self.text_encoder
+        if self.text_encoder is None:
+            raise ValueError(f"this model lacks its text_encoder folder: give {name} instead")
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
         if not texts or not all(isinstance(text, str) for text in texts):
             raise TypeError("prompt must be a text, or a list of texts")
