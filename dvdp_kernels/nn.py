@@ -14,6 +14,7 @@ from .runtime import PLAIN_TYPES, backends, is_exporting, is_observed, is_transf
 __all__ = ["Conv2d", "GroupNorm", "Linear"]
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ON_GPU = ("auto", "cuda", "triton")
 # Fewer rows than this do not repay laying the weight out for our kernel.
 _FEWEST_ROWS = 16
 
@@ -95,7 +96,7 @@ def _why_unreadable(t: Tensor) -> str | None:
         return "its tensors are quantized, sparse or of another subclass"
     if t.dtype not in _DTYPES:
         return f"we have no kernel for {t.dtype}"
-    if backends.is_chosen("cpu") if t.is_cpu else t.is_cuda and backends.requested != "reference":
+    if backends.is_chosen("cpu") if t.is_cpu else t.is_cuda and backends.requested in _ON_GPU:
         return None
     return f"no backend of ours is in use on {t.device.type}"
 

@@ -21,11 +21,10 @@ class FirstConv2d(dk.nn.Conv2d):
 
 
 class LastConv2d(dk.nn.Conv2d):
-    """Returns the layout that the stock model would, since callers may `view` the result."""
+    """Returns a contiguous image, since callers may `view` the result."""
 
     def forward(self, input: Tensor) -> Tensor:
-        y = dk.nn.Conv2d.forward(self, input)
-        return y.contiguous() if self.weight.is_contiguous() else y
+        return dk.nn.Conv2d.forward(self, input).contiguous()
 
 
 @functools.cache
