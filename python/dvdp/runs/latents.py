@@ -54,6 +54,18 @@ def _safe_precision(vae: Any, device: torch.device) -> Iterator[None]:
         yield
 
 
+def encode(vae: Any, images: Tensor) -> Tensor:
+    """The mean and the deviation of each latent that the process sees, as (N, 2, C, H, W)."""
+    scaling = LatentScaling.of(vae.config, images.device)
+    with _safe_precision(vae, images.device):
+        encoded = vae.encode(images.to(vae.dtype))
+    if hasattr(encoded, "latent_dist"):
+        mean, deviation = encoded.latent_dist.mean, encoded.latent_dist.std
+    else:  # A VQModel quantizes only when it decodes, as in latent diffusion.
+        mean, deviation = encoded.latents, torch.zeros_like(encoded.latents)
+    return torch.stack([mean - scaling.shift, deviation], 1) * scaling.scale
+
+
 def decode(vae: Any, latents: Tensor) -> Tensor:
     """The images of latents as the process sees them."""
     scaling = LatentScaling.of(vae.config, latents.device)
@@ -84,7 +96,7 @@ class Autoencoder:
             restore_scaling(self.model)
         mark_scaling(self.model)
         config = self.model.config
-        self.scaling = LatentScaling.of(config, device)
+        LatentScaling.of(config, device)  # refuses a config that is in doubt
         self.channels: int = config.get("vq_embed_dim") or config.latent_channels
 
     def latent_shape(self, shape: Shape) -> Shape:
@@ -101,16 +113,10 @@ class Autoencoder:
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
-        """The mean and the deviation of each image's latent, as (N, 2, C, H, W)."""
+        """As `encode`, from bytes too."""
         images = images.to(self.device)
         images = images / 127.5 - 1 if images.dtype == torch.uint8 else images
-        with _safe_precision(self.model, self.device):
-            encoded = self.model.encode(images)
-        if hasattr(encoded, "latent_dist"):
-            mean, deviation = encoded.latent_dist.mean, encoded.latent_dist.std
-        else:  # A VQModel quantizes only when it decodes, as in latent diffusion.
-            mean, deviation = encoded.latents, torch.zeros_like(encoded.latents)
-        return torch.stack([mean - self.scaling.shift, deviation], 1) * self.scaling.scale
+        return encode(self.model, images)
 
     def draw(self, images: Tensor) -> Tensor:
         """A latent of each image. The noise is from the CPU's generator."""
