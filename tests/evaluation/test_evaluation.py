@@ -10,7 +10,7 @@ from PIL import Image
 
 import dvdp
 from dvdp.cli import main
-from image_files import write_files
+from image_files import png, write_files, write_tar
 from small_runs import (
     assert_same_state,
     random_images,
@@ -264,3 +264,12 @@ def test_a_gpu_gives_the_scores_of_the_cpu(trained, dinov2):
     )
     for name in ("frechet", "kid_error", "bits_per_dim"):
         assert gpu[name] == pytest.approx(cpu[name], rel=0.02)
+
+
+def test_the_reference_may_be_one_split_of_some_shards(command, tmp_path):
+    for name, images in (("train", IMAGES[:6]), ("test", IMAGES[6:])):
+        write_tar(
+            tmp_path / f"shards/{name}.tar", {f"{n}.png": png(i) for n, i in enumerate(images)}
+        )
+    expected = command(f"data {write_files(tmp_path / 'test', IMAGES[6:])} --json")
+    assert same(command(f"data {tmp_path / 'shards'} --split test --json"), expected)

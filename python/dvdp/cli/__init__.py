@@ -191,7 +191,7 @@ def _eval_options(parser: argparse.ArgumentParser) -> None:
     add("--bound", action="store_true", help="add the variational bound, in bits per dimension")
     add("--bound-count", metavar="N", type=_IMAGE_COUNT, help="on this many images (default 1000)")
     add("--bound-steps", metavar="N", type=_CALL_COUNT, help="network calls on each (default 100)")
-    setting_options(parser, ("size", "channels", "layout", "value_range"))
+    setting_options(parser, ("size", "channels", "layout", "value_range", "split", "image_column"))
     _sampler_options(parser)
 
 

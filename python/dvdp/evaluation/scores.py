@@ -90,6 +90,8 @@ def evaluate(
     channels: int | None = None,
     layout: str | None = None,
     value_range: Sequence[float] | None = None,
+    split: str | None = None,
+    image_column: str | None = None,
     bound: bool = False,
     bound_count: int = 1000,
     bound_steps: int = 100,
@@ -101,7 +103,7 @@ def evaluate(
 
     Both are anything that `train` takes as data. `samples` may also be a `Run` or its path, with
     `sampling` as the options of `Run.sample`; `bound` then adds its bits per dimension on the
-    reference. docs/evaluation.md has the details.
+    reference. `split` and `image_column` choose within the reference. See docs/evaluation.md.
     """
     if features is None and not bound:
         raise ValueError("nothing to measure: without features, ask for the bound")
@@ -115,8 +117,14 @@ def evaluate(
     given: dict[str, Any] = {name: v for name, v in reading.items() if v is not None}
     config = TrainConfig.from_preset(conditional=False, **given)
 
-    if (no_images := only_statistics(reference)) and (bound or reference_count):
-        option = "bound" if bound else "reference_count"
+    of_images = {
+        "bound": bound,
+        "reference_count": reference_count,
+        "split": split,
+        "image_column": image_column,
+    }
+    if (no_images := only_statistics(reference)) and any(of_images.values()):
+        option = next(filter(of_images.get, of_images))
         raise ValueError(f"{option} needs reference images, and {reference} has only statistics")
 
     run, weights, shared = None, {}, True
@@ -143,6 +151,7 @@ def evaluate(
             _check_count("the samples", len(chosen))
             check_channels(images.shape[0])
         cache = Path(scratch, "reference")
+        config = replace(config, split=split, image_column=image_column)
         real = None if no_images else open_set(reference, config, cache, shared=shared)
         scores: dict[str, Any] = {}
         if run and bound and real:
@@ -182,7 +191,8 @@ def _reading_for(run: Run, config: TrainConfig, given: dict[str, Any], bound: bo
         raise ValueError(f"the run makes images of size {run.config.size}, not {config.size}")
     if bound and run.vae:
         raise ValueError("a latent run has no bound on the likelihood of pixels")
-    own = {name: getattr(run.config, name) for name in ("size", "layout", "value_range")}
+    names = "size", "layout", "value_range", "crop", "resize"
+    own = {name: getattr(run.config, name) for name in names}
     own["channels"] = run.shape[0] if not run.vae and run.shape[0] in (1, 4) else None
     return TrainConfig(conditional=None if bound and run.classes else False, **own | given)
 
