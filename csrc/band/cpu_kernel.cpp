@@ -11,12 +11,6 @@ namespace {
 
 DVDP_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-DVDP_INLINE Ints lane_numbers() {
-  Ints numbers;
-  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
-  return numbers;
-}
-
 // Exact for lane numbers, and far cheaper than a division for each.
 DVDP_INLINE Ints quotient(Ints lanes, uint32_t by) { return lanes * int(0xffff / by + 1) >> 16; }
 

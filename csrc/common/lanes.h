@@ -27,6 +27,13 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
+DVDP_INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Ints first;
+  memcpy(&first, numbers, sizeof first);
+  return first;
+}
+
 DVDP_INLINE Floats signed_to_float(Words bits) {
   return __builtin_convertvector(Ints(bits), Floats);
 }
@@ -176,9 +183,14 @@ template <class Combine>
 DVDP_INLINE Floats across_lanes(Floats value, Combine combine) {
 #pragma GCC unroll 4
   for (int distance = 1; distance < kLanes; distance *= 2) {
-    Ints other;
-    for (int lane = 0; lane < kLanes; ++lane) other[lane] = lane ^ distance;
-    value = combine(value, pick(value, value, other));
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    const Floats other = distance == 1   ? _mm256_permute_ps(value, 0xB1)
+                         : distance == 2 ? _mm256_permute_ps(value, 0x4E)
+                                         : _mm256_permute2f128_ps(value, value, 1);
+#else
+    const Floats other = pick(value, value, lane_numbers() ^ distance);
+#endif
+    value = combine(value, other);
   }
   return value;
 }
@@ -194,6 +206,13 @@ DVDP_INLINE Halves as_stored(const BFloat16*, Floats value) {
   const Words rounded = value == value ? bits + half : Words{} + 0x7fc00000u;
   const __m512i upper = _mm512_zextsi256_si512(__m256i(truncate(2 * lane + 1)));
   return Halves(_mm512_castsi512_si256(_mm512_permutexvar_epi16(upper, __m512i(rounded))));
+#elif defined(__AVX2__)
+  // bfloat16_bits, in two thirds of the instructions. A NaN gets all its bits set.
+  const Words bits = Words(value);
+  const Words rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) | Words(value != value);
+  const __m256i upper =
+      _mm256_shuffle_epi8(__m256i(rounded), _mm256_set1_epi64x(0x0f0e0b0a07060302));
+  return Halves(_mm256_castsi256_si128(_mm256_permute4x64_epi64(upper, 0x08)));
 #else
   return truncate(bfloat16_bits(Words(value)));
 #endif

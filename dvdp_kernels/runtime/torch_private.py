@@ -53,8 +53,15 @@ def is_transformed() -> bool:
 
 def backward_is_transformed(*grads: Tensor | None) -> bool:
     """Whether the backward pass that got these is differentiated or batched in its turn."""
-    batched = any(grad is not None and is_batched_gradient(grad) for grad in grads)
-    return torch.is_grad_enabled() or _in_torch_func() or batched
+    for grad in grads:
+        if grad is not None and is_batched_gradient(grad):
+            return True
+    return torch.is_grad_enabled() or _in_torch_func()
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which serves `torch.func` alone."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -122,7 +129,7 @@ def copy_all(targets: Iterable[Tensor], sources: Iterable[Tensor], *, add: bool 
 def allocator(like: Tensor, device: torch.device) -> Callable[[], Tensor]:
     """The allocators of Inductor's generated code skip the dispatcher, and take half the time."""
     metadata, index = (tuple(like.shape), like.stride(), like.dtype), device.index
-    public = partial(torch.empty_like, like, device=device)
+    public = partial(torch.empty_strided, *metadata[:2], dtype=like.dtype, device=device)
     if (private := _find(f"_C._dynamo.guards._empty_strided_{device.type}")) is None:
         return public
     quick = partial(private, *metadata)

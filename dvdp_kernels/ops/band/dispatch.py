@@ -1,7 +1,6 @@
 """Routes a call: straight to a kernel, through autograd, or through torch's dispatcher.
 
-Checks and routing depend only on the operands' metadata. They run once for each signature, so a
-repeated call costs one dictionary look-up, the allocation and the launch.
+A repeated call costs one dictionary look-up, the allocation and the launch.
 """
 
 from functools import partial
@@ -12,6 +11,7 @@ from torch import Tensor, is_grad_enabled
 
 from ...runtime import PLAIN_TYPES, backends, is_observed, is_transformed
 from ...runtime.dtypes import arithmetic_dtype
+from ...runtime.signatures import UNDESCRIBABLE, describe, remember
 from ...runtime.torch_private import is_batched_gradient
 from . import autograd
 from .layout import empty_result, kernel_strides, result_dtype, result_format
@@ -29,7 +29,6 @@ LIBRARY.define(
 LIBRARY.define("draw_noise(Tensor key, SymInt[] shape) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 band_sum_op = torch.ops.dvdp_kernels.band_sum.default
 
-_MAX_RUNNERS = 4096
 _runners: dict[tuple[Any, ...], Runner] = {}
 
 
@@ -74,11 +73,11 @@ def run_eagerly(form: Form, tensors: Tensors, gains: Gains, recording: bool | No
             form,
             recording,
             backends.requested,
-            _describe(x),
-            y is None or _describe(y),
-            history is None or _describe(history),
-            noise is None or _describe(noise),
-            key is None or _describe(key),
+            describe(x),
+            y is None or describe(y),
+            history is None or describe(history),
+            noise is None or describe(noise),
+            key is None or describe(key),
         ]
         for gain in gains:
             if gain is None:
@@ -91,24 +90,17 @@ def run_eagerly(form: Form, tensors: Tensors, gains: Gains, recording: bool | No
                 parts.append((type(gain), _describe_scalar(a), _describe_scalar(b)))
         signature = tuple(parts)
         runner = _runners.get(signature)
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        # Either a bad argument, which the checks there name, or a tensor of symbolic shape.
+    except UNDESCRIBABLE:
         signature, runner = (), None
     if runner is None:
         if not signature:
             return call_op(form, tensors, gains)
-        if len(_runners) >= _MAX_RUNNERS:
-            _runners.clear()
-        runner = _runners[signature] = _choose_runner(form, tensors, gains, recording)
+        runner = remember(_runners, signature, _choose_runner(form, tensors, gains, recording))
     return runner(tensors, gains)
 
 
-def _describe(t: Tensor) -> tuple[Any, ...]:
-    return type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()
-
-
 def _describe_scalar(value: Any) -> Any:
-    return _describe(value) if isinstance(value, Tensor) else type(value)
+    return describe(value) if isinstance(value, Tensor) else type(value)
 
 
 def _choose_runner(form: Form, tensors: Tensors, gains: Gains, recording: bool | None) -> Runner:

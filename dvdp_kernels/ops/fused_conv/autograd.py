@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..convolution.reference import gradient
 from ..group_norm import dispatch as kernels
-from ..group_norm.autograd import table_gradients
 from ..group_norm.operands import Operands, empty_image, ready_image
 from . import dispatch
 from .operands import Call, Resampling
@@ -114,7 +113,7 @@ class _Convolve(torch.autograd.Function):
             sum_grad = None if entered_grad is None else ready_image(entered_grad, x.dtype)
             grads = kernels.empty_gradients(y_grad, sum_grad, x.shape[1], False)._replace(y=y)
             sums = kernels.backward(operands, ctx.options, statistics, grads)
-            found = [grads.x_grad, grads.skip_grad, *table_gradients(sums, x.shape[1])]
+            found = [grads.x_grad, grads.skip_grad, *kernels.table_gradients(sums, x.shape[1])]
         found += [_of_weight(grad, y, weight, resampling) if needed[7] else None, grad, None]
         if bypass:
             found[8] = _of_input(grad, bypass[0], bypass_weight, resampling)

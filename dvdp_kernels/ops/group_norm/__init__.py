@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
-from ... import runtime
+from ...runtime import is_observed, is_transformed
 from .. import convolution
 from ..convolution.reference import convolve
 from . import autograd, dispatch, reference
 from .dispatch import add_up, prepare
-from .operands import Operands, Options, check, ready
+from .operands import Operands, Options, check, is_planar, ready_image, result_dtype
 
 __all__ = ["Operands", "Options", "add_up", "group_norm", "prepare"]
 
@@ -43,7 +43,7 @@ def group_norm(
         y = F.conv2d(F.dropout(F.silu(y), dropout), conv_weight, padding="same")
         return (y, total) if return_sum else y
 
-    x has shape (N, C, ...), and is read in place when it is channels-last. The arithmetic is
+    x has shape (N, C, ...), and is read in place if contiguous or channels-last. The arithmetic is
     fp32, and autocast acts on the convolution alone. Backward stores no image but `total`.
     The dropout mask depends only on position and on `dropout_seed`, an int64 tensor of shape (),
     which is drawn from torch's default generator if it is not given. Backward may write the
@@ -56,12 +56,21 @@ def group_norm(
     operands = Operands(x, residual, skip, x_bias, weight, bias, scale, shift, dropout_seed)
     keep_sum = return_sum or residual is not None or skip is not None
     options = Options(groups, eps, silu, dropout, keep_sum)
-    check(operands, options)
-    if conv_weight is not None:
-        _check_conv_weight(conv_weight, operands)
-    y, total = _route(operands, options, conv_weight, conv_weight_grad, portable)
-    if x.stride(1) != 1 and x.is_contiguous():
-        y, total = y.contiguous(), total.contiguous() if return_sum else total
+    plan = None
+    if portable or is_transformed() or is_observed():
+        check(operands, options)
+    else:
+        plan = dispatch.plan_for(operands, options)
+    if plan is None or plan.converts or conv_weight is not None:
+        y, total = _route(operands, options, plan, conv_weight, conv_weight_grad, portable)
+        if is_planar(x):
+            y, total = y.contiguous(), total.contiguous() if return_sum else total
+    elif not (plan.needs_grad and is_grad_enabled()):
+        y, total = plan.infer(operands)
+    elif keep_sum:
+        y, total = autograd.apply_eagerly(*operands, None, None, plan)
+    else:
+        return autograd.apply_simply(*operands, plan)
     return (y, total) if return_sum else y
 
 
@@ -78,24 +87,34 @@ def _check_conv_weight(weight: Tensor, operands: Operands) -> None:
 
 
 def _route(
-    operands: Operands, options: Options, conv: Tensor | None, place: Tensor | None, portable: bool
+    operands: Operands,
+    options: Options,
+    plan: dispatch.Plan | None,
+    conv: Tensor | None,
+    place: Tensor | None,
+    portable: bool,
 ) -> tuple[Tensor, Any]:
-    total: Tensor | None
-    x, plain = operands.x, runtime.PLAIN_TYPES
-    if portable or runtime.is_transformed():
+    """Any call but the plainest."""
+    if conv is not None:
+        _check_conv_weight(conv, operands)
+    if portable or is_transformed():
         y, total, _ = reference.evaluate(operands, options)
-    elif runtime.is_observed() or x.is_meta or any(type(t) not in plain for t in operands):
+    elif plan is None:
         y, total, _ = autograd.forward_op(*operands, *options)
     else:
-        operands, by, fused = ready(operands), None, None
-        if conv is not None and _autocast_keeps(dtype := operands.x.dtype, conv.device.type):
+        x, dtype, by, fused = operands.x, result_dtype(operands), None, None
+        if conv is not None and _autocast_keeps(dtype, conv.device.type):
             layer = convolution.layer_for(conv, dtype) if x.is_cpu else None
             by = convolution.Derivatives(layer, place)
             fused, conv = conv if layer else conv.to(dtype), None
-        if torch.is_grad_enabled():
-            y, total = autograd.Eager.apply(*operands, fused, by, options)
+            if layer and plan.planar:  # Its kernels would copy every image that they meet.
+                x = ready_image(x, dtype)
+        if plan.converts or x is not operands.x:
+            plan, operands = dispatch.planned(operands._replace(x=x), options)
+        if is_grad_enabled():
+            y, total = autograd.apply_eagerly(*operands, fused, by, plan)
         else:
-            y, total, _ = dispatch.forward(operands, options)
+            y, total = plan.infer(operands)
             y = y if by is None else by.convolve(y, fused)
     return y if conv is None else convolve(y, conv), total
 

@@ -1,6 +1,7 @@
 """The operands of `group_norm`, their checks, and the form in which kernels take them."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -29,10 +30,9 @@ class Operands(NamedTuple):
         return samples, channels + (0 if self.skip is None else self.skip.shape[1]), *space
 
     @property
-    def table_strides(self) -> list[int]:
-        """The distances between two samples' x_bias, scale and shift."""
-        tables = (self.x_bias, self.scale, self.shift)
-        return [0 if table is None or table.dim() == 1 else table.stride(0) for table in tables]
+    def tables(self) -> tuple[Any, ...]:
+        """x_bias, weight, bias, scale and shift."""
+        return self[3:8]
 
     @property
     def has_bias_per_sample(self) -> bool:
@@ -67,6 +67,11 @@ class Gradients(NamedTuple):
     x_grad: Tensor
     skip_grad: Tensor | None
     y: Tensor | None  # the forward result again, for whoever did not store it
+
+
+Forward: TypeAlias = Callable[[Operands, Tensor, Tensor | None, Tensor | None], None]
+Wanted: TypeAlias = Sequence[Tensor | None]  # one for each table
+Backward: TypeAlias = Callable[[Operands, Tensor, Gradients], Tensor]
 
 
 def check(operands: Operands, options: Options) -> None:
@@ -117,8 +122,18 @@ def result_dtype(operands: Operands) -> torch.dtype:
     return dtype
 
 
-def empty_image(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """An uninitialised tensor with the channels innermost."""
+def sample_stride(table: Tensor | None) -> int:
+    return 0 if table is None or table.dim() == 1 else table.stride(0)
+
+
+def is_planar(x: Tensor) -> bool:
+    """Whether a call on `x` has contiguous images. Otherwise they have the channels innermost."""
+    return x.dim() > 2 and x.stride(1) != 1 and (x.is_contiguous() or x.stride(1) > x.stride(-1))
+
+
+def empty_image(like: Tensor, shape: tuple[int, ...], planar: bool = False) -> Tensor:
+    if planar:
+        return like.new_empty(shape)
     if len(shape) == 4:
         return torch.empty(
             shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
@@ -126,33 +141,38 @@ def empty_image(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     return like.new_empty((shape[0], *shape[2:], shape[1])).movedim(-1, 1)
 
 
-def ready_image(image: Tensor, dtype: torch.dtype) -> Tensor:
-    if image.dtype is dtype and image.is_contiguous(memory_format=torch.channels_last):
-        return image.resolve_neg()
-    return image.to(dtype).movedim(1, -1).contiguous().movedim(-1, 1).resolve_neg()
+def ready_image(image: Tensor, dtype: torch.dtype, planar: bool = False) -> Tensor:
+    if image.dtype is not dtype:
+        image = image.to(dtype)
+    if planar:
+        image = image.contiguous()
+    elif not image.is_contiguous(memory_format=torch.channels_last):
+        moved = image.movedim(1, -1)
+        image = image if moved.is_contiguous() else moved.contiguous().movedim(-1, 1)
+    return image.resolve_neg() if image.is_neg() else image
 
 
 def ready(operands: Operands) -> Operands:
     """Converts what no kernel reads in place, and returns the rest as it is.
 
-    Images share a dtype and are dense with the channels innermost. The other operands are in the
-    dtype of the arithmetic, with adjacent channels.
+    Images share a dtype and a dense layout. The other operands have adjacent channels, and are
+    float64 only if the images are.
     """
     dtype = result_dtype(operands)
-    wide = arithmetic_dtype(dtype)
 
     def table(tensor: Tensor | None) -> Tensor | None:
         if tensor is None:
             return None
-        if tensor.dtype is not wide:
-            tensor = tensor.to(wide)
+        if torch.float64 in (dtype, tensor.dtype):
+            tensor = tensor.to(arithmetic_dtype(dtype))
         return (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).resolve_neg()
 
-    x, residual, skip, x_bias, weight, bias, scale, shift, seed = operands
+    x, residual, skip, *_, seed = operands
+    x = ready_image(x, dtype, is_planar(x))
     return Operands(
-        ready_image(x, dtype),
-        None if residual is None else ready_image(residual, dtype),
-        None if skip is None else ready_image(skip, dtype),
-        *(table(x_bias), table(weight), table(bias), table(scale), table(shift)),
+        x,
+        None if residual is None else ready_image(residual, dtype, is_planar(x)),
+        None if skip is None else ready_image(skip, dtype, is_planar(x)),
+        *map(table, operands.tables),
         None if seed is None else seed.resolve_neg(),
     )

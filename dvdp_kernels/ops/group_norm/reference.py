@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime.dtypes import arithmetic_dtype
-from .operands import Gradients, Operands, Options, result_dtype
+from .operands import Backward, Forward, Gradients, Operands, Options, result_dtype
 
 _LOW_32 = 2**32 - 1
 
@@ -36,9 +36,9 @@ def gradients(
         z = _modulate(normal, operands)
         grad = grad * z.sigmoid() * (1 + z * (1 - z.sigmoid()))
     one = normal.new_ones(normal.shape[1])
-    weight = one if operands.weight is None else operands.weight
-    bias = 0 * one if operands.bias is None else operands.bias
-    factor = one if operands.scale is None else 1 + operands.scale
+    weight = one if operands.weight is None else operands.weight.to(one.dtype)
+    bias = 0 * one if operands.bias is None else operands.bias.to(one.dtype)
+    factor = one if operands.scale is None else 1 + operands.scale.to(one.dtype)
     inner = grad * _spread(weight * factor * inverse_std, grad)
     total_grad = inner - _spread(_group_mean(inner, options), grad)
     total_grad = total_grad - normal * _spread(_group_mean(inner * normal, options), grad)
@@ -49,26 +49,29 @@ def gradients(
     return total_grad.to(y_grad.dtype), torch.stack(sums)
 
 
-def forward(
-    operands: Operands, options: Options, y: Tensor, total: Tensor | None, statistics: Tensor
-) -> None:
-    # `backward` works the statistics out again; they are stored for the other back ends.
-    result, summed, moments = evaluate(operands, options)
-    y.copy_(result)
-    if total is not None:
-        total.copy_(summed)
-    statistics.copy_(torch.stack(moments, 1))
+def prepare_forward(_: Operands, options: Options) -> Forward:
+    def run(operands: Operands, y: Tensor, total: Tensor | None, statistics: Tensor | None) -> None:
+        result, summed, moments = evaluate(operands, options)
+        y.copy_(result)
+        if total is not None:
+            total.copy_(summed)
+        if statistics is not None:  # For the other back ends: backward works them out again.
+            statistics.copy_(torch.stack(moments, 1))
+
+    return run
 
 
-def backward(operands: Operands, options: Options, statistics: Tensor, grads: Gradients) -> Tensor:
-    total_grad, sums = gradients(operands, options, grads.y_grad, grads.sum_grad)
-    own = grads.x_grad.shape[1]
-    grads.x_grad.copy_(total_grad[:, :own])
-    if grads.skip_grad is not None:
-        grads.skip_grad.copy_(total_grad[:, own:])
-    if grads.y is not None:
-        grads.y.copy_(evaluate(operands, options)[0])
-    return sums
+def prepare_backward(_: Operands, options: Options, own: int) -> Backward:
+    def run(operands: Operands, statistics: Tensor, grads: Gradients) -> Tensor:
+        total_grad, sums = gradients(operands, options, grads.y_grad, grads.sum_grad)
+        grads.x_grad.copy_(total_grad[:, :own])
+        if grads.skip_grad is not None:
+            grads.skip_grad.copy_(total_grad[:, own:])
+        if grads.y is not None:
+            grads.y.copy_(evaluate(operands, options)[0])
+        return sums
+
+    return run
 
 
 def _spread(table: Tensor, image: Tensor) -> Tensor:

@@ -1,17 +1,25 @@
 # mypy: ignore-errors
 """The Triton kernels of `group_norm`.
 
-An image is a matrix with one row per pixel. A program owns a tile of whole groups over a span of
-one sample's rows. It first MEASUREs sums over them, then APPLYs the groups' totals. When one span
-holds all rows, one launch does both, and reads its rows again from the cache. Otherwise a first
-launch leaves partial sums for a second. No atomics are used, so results are repeatable.
+An image is a matrix with one row per pixel, stored by rows or, if PLANAR, by columns. A program
+owns a tile of whole groups over a span of one sample's rows. It first MEASUREs sums over them, then
+APPLYs the groups' totals. When one span holds all rows, one launch does both, and reads its rows
+again from the cache. Otherwise a first launch leaves partial sums for a second. No atomics are
+used, so results are repeatable.
+
+An absent operand is a null pointer, and phases and options are run-time values, so that all calls
+with one shape of block share one compilation. Every thread takes the same branches.
 """
 
 import triton
 import triton.language as tl
 
-STRIDES = ["x_bias_stride", "scale_stride", "shift_stride"]
-_FREE = ["rows", "span", "spans", "group_size", "drop_below", *STRIDES]
+MEASURE, APPLY = tl.constexpr(1), tl.constexpr(2)
+_FREE = [
+    *("x_bias", "weight", "bias", "scale", "shift", "seed", "statistics", "phases"),
+    *("row_vectors", "span_vectors", "spans", "group_size", "silu", "drop_below"),
+    *("x_bias_stride", "scale_stride", "shift_stride"),
+]
 
 
 def _interpreted_range(value, end, step, num_stages=None):
@@ -26,11 +34,15 @@ _range = _interpreted_range if _INTERPRETED else tl.range
 
 
 @triton.jit
-def _locate(spans, channels, tile, APPLY: tl.constexpr, CHANNELS: tl.constexpr):
+def _given(pointer):
+    return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def _locate(spans, channels, tile, phases, CHANNELS: tl.constexpr):
     program = tl.program_id(0)
-    if not APPLY:
-        # Start with the rows that were written last, and end with those that APPLY reads first.
-        program = tl.num_programs(0) - 1 - program
+    # Start with the rows that were written last, and end with those that APPLY reads first.
+    program = tl.where(phases == MEASURE, tl.num_programs(0) - 1 - program, program)
     tiles = channels // tile
     part, lane = program // tiles, tl.arange(0, CHANNELS)
     return (part // spans).to(tl.int64), part % spans, program % tiles * tile, lane, lane < tile
@@ -38,40 +50,42 @@ def _locate(spans, channels, tile, APPLY: tl.constexpr, CHANNELS: tl.constexpr):
 
 @triton.jit
 def _table(pointer, offset, mask, default: tl.constexpr):
-    if pointer is None:
-        return tl.full(mask.shape, default, tl.float32)
+    return tl.load(pointer + offset, mask & _given(pointer), other=default).to(tl.float32)
+
+
+@triton.jit
+def _at(pointer, block, width, channel, PLANAR: tl.constexpr):
+    """A block is a sample, its number of rows, the first row taken, and the steps from that."""
+    sample, rows, row, step = block
+    if PLANAR:
+        return pointer + row + ((sample * width + channel) * rows + step)
     else:
-        return tl.load(pointer + offset, mask, other=default)
+        return pointer + (sample * rows + row) * width + (step * width + channel)
 
 
 @triton.jit
-def _at(pointer, row, step, width, channel):
-    return pointer + row * width + (step[:, None] * width + channel[None, :])
-
-
-@triton.jit
-def _block(left, step, live):
+def _masks(left, step, live):
     """The mask of a block with `left` rows to go, and that of its rows as a factor."""
-    inside = (step < left)[:, None]
+    inside = step < left
     return inside & live[None, :], inside.to(tl.float32)
 
 
 @triton.jit
-def _read(pointer, row, step, width, channel, mask):
-    return tl.load(_at(pointer, row, step, width, channel), mask, other=0.0).to(tl.float32)
+def _read(pointer, block, width, channel, mask, PLANAR: tl.constexpr):
+    return tl.load(_at(pointer, block, width, channel, PLANAR), mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _read_sum(x, residual, skip, row, step, own, channels, channel, mask):
+def _read_sum(x, residual, skip, block, own, channels, channel, mask, PLANAR: tl.constexpr):
     from_x = mask
     if skip is not None:
-        from_x = mask & (channel < own)[None, :]
-    value = _read(x, row, step, own, channel, from_x)
+        from_x = mask & (channel < own)
+    value = _read(x, block, own, channel, from_x, PLANAR)
     if residual is not None:
-        value += _read(residual, row, step, own, channel, from_x)
+        value += _read(residual, block, own, channel, from_x & _given(residual), PLANAR)
     if skip is not None:
-        from_skip = mask & (channel >= own)[None, :]
-        value += _read(skip, row, step, channels - own, channel - own, from_skip)
+        from_skip = mask & (channel >= own)
+        value += _read(skip, block, channels - own, channel - own, from_skip, PLANAR)
     return value
 
 
@@ -122,16 +136,20 @@ def _groups(start, lane, tile, group_size, GROUPS: tl.constexpr):
 
 
 @triton.jit
-def _drop(value, seed, row, step, channels, channel, drop_below, keep_gain):
-    if seed is not None:
-        key = tl.load(seed)
-        salt = (key & 0xFFFFFFFF) * 0x61C88647 + (key >> 32) * 0x2545F491
-        base = (row * channels + salt).to(tl.uint32)
-        bits = base + (step[:, None] * channels + channel[None, :]).to(tl.uint32)
-        bits = (bits ^ (bits >> 16)) * 0x21F0AAAD ^ salt.to(tl.uint32)
-        bits = (bits ^ (bits >> 15)) * 0x735A2D97
-        value = tl.where((bits >> 8).to(tl.int32) >= drop_below, value * keep_gain, 0.0)
-    return value
+def _salt(seed):
+    key = tl.load(seed, _given(seed), other=0)
+    return ((key & 0xFFFFFFFF) * 0x61C88647 + (key >> 32) * 0x2545F491).to(tl.uint32)
+
+
+@triton.jit
+def _kept(salt, block, channels, channel, drop_below):
+    """Dropout's mask. Positions are counted with the channels innermost, whatever the layout."""
+    sample, rows, row, step = block
+    base = ((sample * rows + row) * channels + salt).to(tl.uint32)
+    bits = base + (step * channels + channel).to(tl.uint32)
+    bits = (bits ^ (bits >> 16)) * 0x21F0AAAD ^ salt
+    bits = (bits ^ (bits >> 15)) * 0x735A2D97
+    return (bits >> 8).to(tl.int32) >= drop_below
 
 
 @triton.jit
@@ -148,129 +166,144 @@ def _sigmoid(z):
 
 @triton.jit(do_not_specialize=_FREE)
 def forward_kernel(
-    x, residual, skip, x_bias, weight, bias, scale, shift, seed, y, total, statistics, partials,
-    own, channels, tile, rows, span, spans, group_size, x_bias_stride, scale_stride, shift_stride,
-    drop_below, keep_gain, eps,
-    SILU: tl.constexpr, MEASURE: tl.constexpr, APPLY: tl.constexpr,
+    x, residual, skip, y, total, x_bias, weight, bias, scale, shift, seed, statistics, partials,
+    phases, own, channels, tile, row_vectors, span_vectors, spans, group_size,
+    x_bias_stride, scale_stride, shift_stride, silu, drop_below, keep_gain, eps,
+    PLANAR: tl.constexpr, VECTOR: tl.constexpr,
     ROWS: tl.constexpr, CHANNELS: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
-    sample, part, start, lane, live = _locate(spans, channels, tile, APPLY, CHANNELS)
-    channel, step = start + lane, tl.arange(0, ROWS)
-    begin = sample * rows + part * span
-    length = tl.minimum(span, rows - part * span)
+    """Rows are given in VECTORs, so that the compiler knows how planes are aligned."""
+    rows, span = row_vectors * VECTOR, span_vectors * VECTOR
+    sample, part, start, lane, live = _locate(spans, channels, tile, phases, CHANNELS)
+    channel, step, begin = start + lane, tl.arange(0, ROWS)[:, None], part * span
+    column = channel[None, :]
+    length = tl.minimum(span, rows - begin)
     added = _table(x_bias, sample * x_bias_stride + channel, live & (channel < own), 0.0)
     group, used, member = _groups(start, lane, tile, group_size, GROUPS)
-    groups = channels // group_size
+    groups, sums_up = channels // group_size, _given(total)
 
-    if MEASURE:
+    if phases != APPLY:
         # Sums are taken about one pixel's values, so that a large mean cannot cancel the variance.
-        pixel, single = sample * rows + rows // 3, tl.arange(0, 1)
-        pivot = _read_sum(x, residual, skip, pixel, single, own, channels, channel, live[None, :])
-        if total is not None:
+        pixel = (sample, rows, rows // 3, 0)
+        pivot = _read_sum(x, residual, skip, pixel, own, channels, channel, live, PLANAR)[None, :]
+        if sums_up:
             pivot += added[None, :]
-        firsts = tl.zeros((ROWS, CHANNELS), tl.float32)
-        seconds = tl.zeros((ROWS, CHANNELS), tl.float32)
-        for done in _range(0, length, ROWS, num_stages=3):
-            row = begin + done
-            mask, inside = _block(length - done, step, live)
-            value = _read_sum(x, residual, skip, row, step, own, channels, channel, mask)
-            if total is not None:
+            firsts = tl.zeros((ROWS, CHANNELS), tl.float32)
+            seconds = tl.zeros((ROWS, CHANNELS), tl.float32)
+            for done in _range(0, length, ROWS, num_stages=3):
+                block = (sample, rows, begin + done, step)
+                mask, inside = _masks(length - done, step, live)
+                value = _read_sum(x, residual, skip, block, own, channels, column, mask, PLANAR)
                 stored = _narrow(value + added[None, :] * inside, total)
-                tl.store(_at(total, row, step, channels, channel), stored, mask)
-                value = stored.to(tl.float32)
-            value -= pivot * inside
-            firsts += value
-            seconds += value * value
-        first, second = tl.sum(firsts, 0)[None, :], tl.sum(seconds, 0)[None, :]
-        if total is None:
+                tl.store(_at(total, block, channels, column, PLANAR), stored, mask)
+                value = stored.to(tl.float32) - pivot * inside
+                firsts += value
+                seconds += value * value
+            first, second = tl.sum(firsts, 0)[None, :], tl.sum(seconds, 0)[None, :]
+        else:
+            firsts = tl.zeros((ROWS, CHANNELS), tl.float32)
+            seconds = tl.zeros((ROWS, CHANNELS), tl.float32)
+            for done in _range(0, length, ROWS, num_stages=3):
+                block = (sample, rows, begin + done, step)
+                mask, inside = _masks(length - done, step, live)
+                value = _read(x, block, channels, column, mask, PLANAR) - pivot * inside
+                firsts += value
+                seconds += value * value
+            first, second = tl.sum(firsts, 0)[None, :], tl.sum(seconds, 0)[None, :]
             pivot += added[None, :]
         origin = _gather(member, pivot) / group_size
         gap = pivot - origin[:, None]
         moved = first + length.to(tl.float32) * gap
         one, two = _gather(member, moved), _gather(member, second + gap * (first + moved))
-        if not APPLY:
-            place = partials + (sample * spans + part) * 3 * groups + group
-            tl.store(place, one, used)
-            tl.store(place + groups, two, used)
-            tl.store(place + 2 * groups, origin, used)
+        if phases == MEASURE:
+            own_place = partials + (sample * spans + part) * 3 * groups + group
+            tl.store(own_place, one, used)
+            tl.store(own_place + groups, two, used)
+            tl.store(own_place + 2 * groups, origin, used)
     else:
-        place = partials + sample * spans * 3 * groups + group
-        origin = tl.load(place + 2 * groups, used, other=0.0)
-        one, two = _add_spans(place, spans, groups, used)
+        first_place = partials + sample * spans * 3 * groups + group
+        origin = tl.load(first_place + 2 * groups, used, other=0.0)
+        one, two = _add_spans(first_place, spans, groups, used)
 
-    if APPLY:
+    if phases != MEASURE:
         count = rows.to(tl.float32) * group_size
         offset = one / count
         variance = two / count - offset * offset
         mean = _scatter(member, origin + offset)
         inverse_std = _scatter(member, tl.rsqrt(tl.where(variance < 0, 0.0, variance) + eps))
         place = statistics + sample * 2 * channels + channel
-        tl.store(place, mean, live & (part == 0))
-        tl.store(place + channels, inverse_std, live & (part == 0))
+        reports = live & (part == 0) & _given(statistics)
+        tl.store(place, mean, reports)
+        tl.store(place + channels, inverse_std, reports)
         factor = 1.0 + _table(scale, sample * scale_stride + channel, live, 0.0)
         gain = _table(weight, channel, live, 1.0) * factor * inverse_std
         lift = _table(bias, channel, live, 0.0) * factor
         lift += _table(shift, sample * shift_stride + channel, live, 0.0)
-        source = x
-        if total is None:
-            mean -= added
-        else:
+        lift -= (mean - tl.where(sums_up, 0.0, added)) * gain
+        source, salt = x, _salt(seed)
+        if sums_up:
             source = total
             tl.debug_barrier()
-        lift -= mean * gain
         for done in _range(0, length, ROWS, num_stages=3):
-            row = begin + done
-            mask, inside = _block(length - done, step, live)
-            z = _read(source, row, step, channels, channel, mask) * gain[None, :] + lift[None, :]
-            if SILU:
+            block = (sample, rows, begin + done, step)
+            mask, inside = _masks(length - done, step, live)
+            z = _read(source, block, channels, column, mask, PLANAR)
+            z = z * gain[None, :] + lift[None, :]
+            if silu != 0:
                 z *= _sigmoid(z)
-            z = _drop(z, seed, row, step, channels, channel, drop_below, keep_gain)
-            tl.store(_at(y, row, step, channels, channel), z, mask)
+            if _given(seed):
+                z = tl.where(_kept(salt, block, channels, column, drop_below), z * keep_gain, 0.0)
+            tl.store(_at(y, block, channels, column, PLANAR), z, mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "x_bias"])
 def add_up_kernel(
     x, residual, x_bias, total, rows, channels, ROWS: tl.constexpr, CHANNELS: tl.constexpr
 ):
     tiles = tl.cdiv(channels, CHANNELS)
-    row, step = (tl.program_id(0) // tiles).to(tl.int64) * ROWS, tl.arange(0, ROWS)
+    row, step = (tl.program_id(0) // tiles).to(tl.int64) * ROWS, tl.arange(0, ROWS)[:, None]
     channel = tl.program_id(0) % tiles * CHANNELS + tl.arange(0, CHANNELS)
-    mask, _ = _block(rows - row, step, channel < channels)
-    value = _read_sum(x, residual, None, row, step, channels, channels, channel, mask)
+    block, column = (0, rows, row, step), channel[None, :]
+    mask, _ = _masks(rows - row, step, channel < channels)
+    value = _read_sum(x, residual, None, block, channels, channels, column, mask, False)
     value += _table(x_bias, channel, channel < channels, 0.0)[None, :]
-    tl.store(_at(total, row, step, channels, channel), value, mask)
+    tl.store(_at(total, block, channels, column, False), value, mask)
 
 
 @triton.jit
 def _retrace(
-    x, skip, y_grad, seed, centre, slope, lift, row, step, own, channels, channel, mask,
-    drop_below, keep_gain, SILU: tl.constexpr,
-):  # fmt: skip
+    x, skip, y_grad, terms, options, block, own, channels, channel, mask, PLANAR: tl.constexpr
+):
     """The centred values, the gradient before the activation, and the result."""
-    centred = _read_sum(x, None, skip, row, step, own, channels, channel, mask) - centre[None, :]
-    grad = _read(y_grad, row, step, channels, channel, mask)
-    z = centred * slope[None, :] + lift[None, :]
-    if SILU:
+    centre, slope, lift = terms
+    silu, drops, salt, drop_below, keep_gain = options
+    centred = _read_sum(x, None, skip, block, own, channels, channel, mask, PLANAR) - centre
+    grad = _read(y_grad, block, channels, channel, mask, PLANAR)
+    z = centred * slope + lift
+    if silu != 0:
         gate = _sigmoid(z)
         z *= gate
         grad *= gate + z * (1.0 - gate)
-    grad = _drop(grad, seed, row, step, channels, channel, drop_below, keep_gain)
-    return centred, grad, _drop(z, seed, row, step, channels, channel, drop_below, keep_gain)
+    if drops:
+        kept = _kept(salt, block, channels, channel, drop_below)
+        grad, z = tl.where(kept, grad * keep_gain, 0.0), tl.where(kept, z * keep_gain, 0.0)
+    return centred, grad, z
 
 
-@triton.jit(do_not_specialize=[*_FREE, "plane"])
+@triton.jit(do_not_specialize=_FREE)
 def backward_kernel(
-    x, skip, x_bias, weight, bias, scale, shift, seed, statistics,
-    y_grad, sum_grad, x_grad, skip_grad, y, sums, partials, plane,
-    own, channels, tile, rows, span, spans, group_size, x_bias_stride, scale_stride, shift_stride,
-    drop_below, keep_gain,
-    SILU: tl.constexpr, MEASURE: tl.constexpr, APPLY: tl.constexpr,
+    x, skip, y_grad, sum_grad, x_grad, skip_grad, y, x_bias, weight, bias, scale, shift, seed,
+    statistics, sums, partials, phases, own, channels, tile, row_vectors, span_vectors, spans,
+    group_size, x_bias_stride, scale_stride, shift_stride, silu, drop_below, keep_gain, eps,
+    PLANAR: tl.constexpr, VECTOR: tl.constexpr,
     ROWS: tl.constexpr, CHANNELS: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
-    sample, part, start, lane, live = _locate(spans, channels, tile, APPLY, CHANNELS)
-    channel, step = start + lane, tl.arange(0, ROWS)
-    begin = sample * rows + part * span
-    length = tl.minimum(span, rows - part * span)
+    """Few calls have a skip here, so an absent one is None, and costs nothing."""
+    rows, span = row_vectors * VECTOR, span_vectors * VECTOR
+    sample, part, start, lane, live = _locate(spans, channels, tile, phases, CHANNELS)
+    channel, step, begin = start + lane, tl.arange(0, ROWS)[:, None], part * span
+    column = channel[None, :]
+    length = tl.minimum(span, rows - begin)
     place = statistics + sample * 2 * channels + channel
     added = _table(x_bias, sample * x_bias_stride + channel, live, 0.0)
     centre = tl.load(place, live, other=0.0) - added
@@ -281,21 +314,22 @@ def backward_kernel(
     gain = weights * factor
     slope = gain * inverse_std
     lift = biases * factor + _table(shift, sample * shift_stride + channel, live, 0.0)
+    terms = (centre[None, :], slope[None, :], lift[None, :])
+    options = (silu, _given(seed), _salt(seed), drop_below, keep_gain)
     sums += (sample * spans + part) * channels + channel
-    plane = plane.to(tl.int64)
+    plane = tl.num_programs(0).to(tl.int64) * tile
     group, used, member = _groups(start, lane, tile, group_size, GROUPS)
     groups = channels // group_size
 
-    if MEASURE:
+    if phases != APPLY:
         plains = tl.zeros((ROWS, CHANNELS), tl.float32)
         alongs = tl.zeros((ROWS, CHANNELS), tl.float32)
         for done in _range(0, length, ROWS, num_stages=3):
-            row = begin + done
-            mask, inside = _block(length - done, step, live)
+            block = (sample, rows, begin + done, step)
+            mask, inside = _masks(length - done, step, live)
             centred, grad, _ = _retrace(
-                x, skip, y_grad, seed, centre, slope, lift, row, step, width, channels, channel,
-                mask, drop_below, keep_gain, SILU,
-            )  # fmt: skip
+                x, skip, y_grad, terms, options, block, width, channels, column, mask, PLANAR
+            )
             plains += grad
             alongs += grad * centred
         plain, along = tl.sum(plains, 0), tl.sum(alongs, 0) * inverse_std
@@ -307,33 +341,30 @@ def backward_kernel(
             _gather(member, (plain * gain)[None, :]),
             _gather(member, (along * gain)[None, :]),
         )
-        if not APPLY:
-            place = partials + (sample * spans + part) * 3 * groups + group
-            tl.store(place, one, used)
-            tl.store(place + groups, two, used)
+        if phases == MEASURE:
+            own_place = partials + (sample * spans + part) * 3 * groups + group
+            tl.store(own_place, one, used)
+            tl.store(own_place + groups, two, used)
     else:
         one, two = _add_spans(partials + sample * spans * 3 * groups + group, spans, groups, used)
 
-    if APPLY:
+    if phases != MEASURE:
         share = inverse_std / (rows.to(tl.float32) * group_size)
         plain, along = _scatter(member, one) * share, _scatter(member, two) * share * inverse_std
         throughs = tl.zeros((ROWS, CHANNELS), tl.float32)
         for done in _range(0, length, ROWS, num_stages=3):
-            row = begin + done
-            mask, inside = _block(length - done, step, live)
+            block = (sample, rows, begin + done, step)
+            mask, inside = _masks(length - done, step, live)
             centred, grad, result = _retrace(
-                x, skip, y_grad, seed, centre, slope, lift, row, step, width, channels, channel,
-                mask, drop_below, keep_gain, SILU,
-            )  # fmt: skip
+                x, skip, y_grad, terms, options, block, width, channels, column, mask, PLANAR
+            )
             grad = grad * slope[None, :] - plain[None, :] - centred * along[None, :]
-            if sum_grad is not None:
-                grad += _read(sum_grad, row, step, channels, channel, mask)
+            grad += _read(sum_grad, block, channels, column, mask & _given(sum_grad), PLANAR)
             throughs += grad * inside
-            if y is not None:
-                tl.store(_at(y, row, step, channels, channel), result, mask)
-            if skip_grad is not None:
-                to_skip = mask & (channel >= own)[None, :]
-                tl.store(_at(skip_grad, row, step, channels - own, channel - own), grad, to_skip)
-                mask &= (channel < own)[None, :]
-            tl.store(_at(x_grad, row, step, own, channel), grad, mask)
+            if _given(y):
+                tl.store(_at(y, block, channels, column, PLANAR), result, mask)
+            tl.store(_at(x_grad, block, own, column, PLANAR), grad, mask & (column < own))
+            if start + tile > own:
+                to_skip = _at(skip_grad, block, channels - own, column - own, PLANAR)
+                tl.store(to_skip, grad, mask & (column >= own))
         tl.store(sums, tl.sum(throughs, 0), live)

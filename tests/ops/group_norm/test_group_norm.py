@@ -30,7 +30,12 @@ def device(request):
         yield on(request.param)
 
 
-def operands(shape, device, parts=PARTS, dtype=torch.float32, extra=0):
+@pytest.fixture(params=[False, True], ids=["channels-last", "contiguous"])
+def planar(request):
+    return request.param
+
+
+def operands(shape, device, parts=PARTS, dtype=torch.float32, extra=0, planar=False):
     """`extra` of the channels come from the skip, if there is one."""
     generator = torch.Generator().manual_seed(0)
     samples, channels, *space = shape
@@ -49,7 +54,7 @@ def operands(shape, device, parts=PARTS, dtype=torch.float32, extra=0):
     made = {}
     for name in ("x", *parts):
         tensor = torch.randn(shapes[name], generator=generator).to(device, dtype)
-        if name in IMAGES:
+        if name in IMAGES and not planar:
             tensor = tensor.movedim(1, -1).contiguous().movedim(-1, 1)
         made[name] = tensor.requires_grad_()
     return made
@@ -106,20 +111,21 @@ def check(tensors, groups, silu=True, return_sum=True, dropout=0.0):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-def test_everything_at_once_with_a_group_across_the_skip(device, dtype):
-    check(operands((2, 48, 5, 3), device, (*PARTS, "conv_weight"), dtype, 16), 4, dropout=0.25)
+def test_everything_at_once_with_a_group_across_the_skip(device, dtype, planar):
+    tensors = operands((2, 48, 5, 3), device, (*PARTS, "conv_weight"), dtype, 16, planar)
+    check(tensors, 4, dropout=0.25)
 
 
 @pytest.mark.parametrize("parts", [(), ("x_bias", "scale", "shift"), ("residual", "skip")])
-def test_many_rows_are_shared_out(device, parts):
-    tensors = operands((1, 32, 37, 41), device, parts, extra=16)
+def test_many_rows_are_shared_out(device, parts, planar):
+    tensors = operands((1, 32, 37, 41), device, parts, extra=16, planar=planar)
     check(tensors, 4, return_sum="skip" in parts, dropout=0.1 * ("scale" in parts))
 
 
 @pytest.mark.parametrize("parts", [("weight",), ("residual", "skip")])
 @pytest.mark.parametrize("samples", [1, 3])
-def test_a_bias_for_each_sample(device, parts, samples):
-    tensors = operands((samples, 24, 19, 17), device, parts, extra=8)
+def test_a_bias_for_each_sample(device, parts, samples, planar):
+    tensors = operands((samples, 24, 19, 17), device, parts, extra=8, planar=planar)
     embedding = torch.randn(samples, 50, generator=torch.Generator().manual_seed(2)).to(device)
     tensors["x_bias"] = embedding[:, : tensors["x"].shape[1]].requires_grad_()
     check(tensors, 4, return_sum="skip" in parts)
@@ -128,8 +134,9 @@ def test_a_bias_for_each_sample(device, parts, samples):
 @pytest.mark.parametrize(
     "shape", [(3, 8), (2, 6, 7), (1, 4, 2, 3, 5), (2, 1, 3, 3), (2, 600, 2, 1)]
 )
-def test_any_rank_and_width(device, shape):
-    check(operands(shape, device, ("weight", "bias")), 1, silu=False, return_sum=False)
+def test_any_rank_and_width(device, shape, planar):
+    tensors = operands(shape, device, ("weight", "bias"), planar=planar)
+    check(tensors, 1, silu=False, return_sum=False)
 
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
@@ -166,15 +173,17 @@ LAYOUTS = [torch.clone, torch.Tensor.contiguous, misaligned, every_other]
 
 @pytest.mark.parametrize("kernel", range(min(cpu.instruction_set(), cpu.AVX512) + 1))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_every_instruction_set(kernel, dtype, monkeypatch):
+def test_every_instruction_set(kernel, dtype, planar, monkeypatch):
     monkeypatch.setattr(cpu, "instruction_set", lambda: kernel)
     with dk.use_backend("cpu"):
-        check(operands((2, 42, 19, 17), "cpu", PARTS, dtype, 5), 6, dropout=0.2)
+        check(operands((2, 42, 19, 17), "cpu", PARTS, dtype, 5, planar), 6, dropout=0.2)
 
 
-@pytest.mark.parametrize("samples", [1, 4])
-def test_cpu_results_do_not_depend_on_the_threads(samples):
-    tensors, before, outcomes = operands((samples, 32, 40, 40), "cpu"), torch.get_num_threads(), []
+@pytest.mark.parametrize("shape", [(1, 32, 41, 39), (4, 32, 41, 39), (1, 360, 11, 9)], ids=str)
+def test_cpu_results_do_not_depend_on_the_threads(shape, planar):
+    tensors = operands(shape, "cpu", extra=21, planar=planar)
+    check(tensors, 4)
+    before, outcomes = torch.get_num_threads(), []
     try:
         for threads in (1, 2, 3):
             torch.set_num_threads(threads)
@@ -201,9 +210,36 @@ def test_the_layout_is_kept(device):
         assert all(result.is_contiguous(memory_format=memory_format) for result in results)
 
 
-def test_a_large_mean_does_not_cancel_the_variance(device):
-    x = torch.randn(1, 8, 24, 24, generator=torch.Generator().manual_seed(0)).to(device) + 3000
+def test_a_large_mean_does_not_cancel_the_variance(device, planar):
+    x = operands((1, 8, 24, 24), device, (), planar=planar)["x"] + 3000
     assert_near(dk.group_norm(x, 2), F.group_norm(x.double(), 2), 3e-4)
+
+
+def test_an_outlier_that_a_plane_s_sums_start_from_costs_no_digits():
+    x = operands((1, 2, 300, 300), "cpu", (), planar=True)["x"].detach()
+    x[0, 0, 100, 0] = 1000
+    assert_near(dk.group_norm(x, 1), F.group_norm(x.double(), 1), 2e-6)
+
+
+def test_both_dense_layouts_and_half_precision_tables_are_read_in_place(planar):
+    tensors = operands((2, 16, 6, 6), "cpu", PARTS, torch.bfloat16, 4, planar)
+    with torch.no_grad():
+        dk.group_norm(groups=4, **tensors)
+        with torch.profiler.profile() as profile:
+            dk.group_norm(groups=4, **tensors)
+    assert not any("copy" in event.name for event in profile.events())
+
+
+def test_hooks_may_change_the_layout_of_what_is_saved(device):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda t: t):
+        check(operands((2, 8, 3, 3), device, extra=2), 2)
+
+
+def test_freed_storage_is_refused():
+    weight = torch.ones(8)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        dk.group_norm(torch.ones(1, 8, 2, 2), 2, weight)
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")
@@ -280,6 +316,7 @@ def test_dropout_has_its_rate_and_no_pattern():
         ({"dropout": 0.5, "dropout_seed": torch.zeros(())}, TypeError, "dropout_seed"),
         ({"weight": torch.zeros(7)}, ValueError, "weight"),
         ({"bias": torch.zeros(8, device="meta")}, ValueError, "bias is on meta"),
+        ({"x_bias": torch.zeros(3, 8)}, ValueError, "x_bias"),
         ({"scale": torch.zeros(1, 8)}, ValueError, "scale"),
         ({"residual": torch.zeros(2, 8, 4, 2)}, ValueError, "residual"),
         ({"skip": torch.zeros(2, 2, 4, 2)}, ValueError, "skip"),
@@ -295,8 +332,8 @@ def test_bad_arguments_are_named(change, error, named):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(128, 384, 16, 16), (2, 128, 256, 256), (3, 896, 8, 8)], ids=str)
-def test_the_networks_sizes(shape, dtype):
-    check(operands(shape, "cuda", PARTS, dtype, 64), 32, dropout=0.1)
+def test_the_networks_sizes(shape, dtype, planar):
+    check(operands(shape, "cuda", PARTS, dtype, 64, planar), 32, dropout=0.1)
 
 
 @pytest.mark.gpu

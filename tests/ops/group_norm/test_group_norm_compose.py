@@ -30,7 +30,7 @@ def op_arguments(tensors, keep_sum):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("parts", [PARTS, ("x_bias", "scale")])
 def test_opcheck(device, parts):
-    tensors = operands((2, 8, 3, 4), device, parts, extra=2)
+    tensors = operands((2, 8, 3, 4), device, parts, extra=2, planar="skip" not in parts)
     arguments = op_arguments(tensors, "skip" in parts)
     torch.library.opcheck(torch.ops.dvdp_kernels.group_norm.default, arguments)
 

@@ -14,8 +14,8 @@ import pytest
 from offline_compiler import compile_instead_of_launching, resource_usage
 
 
-def compile_kernels(capability, shapes):
-    """Compiles what a training step would launch on images of these shapes, and reports on it."""
+def compile_kernels(capability, samples, channels, side, planar):
+    """Compiles what a UNet's norms would launch on images of one shape, and reports on it."""
     import torch
 
     from dvdp_kernels.ops.group_norm import dispatch, operands, triton_kernels
@@ -24,41 +24,51 @@ def compile_kernels(capability, shapes):
     compiled = compile_instead_of_launching(
         capability, triton_kernels.forward_kernel, triton_kernels.backward_kernel
     )
-    for samples, own, extra, side in shapes:
-        like, channels = torch.empty(0, dtype=torch.bfloat16), own + extra
-        x, skip = (operands.empty_image(like, (samples, c, side, side)) for c in (own, extra))
-        vector, table = torch.empty(channels), torch.empty(samples, channels)
-        if extra:
-            call = operands.Operands(x, x, skip, vector[:own], vector, vector, None, None, None)
-        else:
-            call = operands.Operands(x, None, None, *[vector] * 3, table, table, torch.tensor(0))
-        options = operands.Options(32, 1e-5, True, 0.0 if extra else 0.1, bool(extra))
-        y, total, statistics = dispatch.empty_results(call, options)
-        backend.forward(call, options, y, total, statistics)
-        grads = dispatch.empty_gradients(y, total, own, True)
-        backend.backward(call.summed(total) if extra else call, options, statistics, grads)
+    like, own = torch.empty(0, dtype=torch.bfloat16), channels // 4 * 3
+    whole, x, skip = (
+        operands.empty_image(like, (samples, count, side, side), planar)
+        for count in (channels, own, channels - own)
+    )
+    vector, table, seed = torch.empty(channels), torch.empty(samples, channels), torch.tensor(0)
+    for call, silu in (
+        (operands.Operands(x, x, skip, vector[:own], vector, vector, None, None, None), True),
+        (operands.Operands(whole, None, None, table, vector, vector, table, table, seed), True),
+        (operands.Operands(whole, *[None] * 8), False),
+    ):
+        dropout = 0.0 if call.dropout_seed is None else 0.1
+        options = operands.Options(32, 1e-5, silu, dropout, call.skip is not None)
+        y, total, statistics = dispatch.empty_results(call, options, planar)
+        backend.prepare_forward(call, options)(call, y, total, statistics)
+        grads = dispatch.empty_gradients(y, total, call.x.shape[1], silu, planar)
+        saved = call if total is None else call.summed(total)
+        backend.prepare_backward(saved, options, call.x.shape[1])(saved, statistics, grads)
 
-    for kernel in compiled:
-        accesses = re.findall(r"(?:ld|st)\.global\S*", kernel.asm["ptx"])
+    for kernel in {kernel.hash: kernel for kernel in compiled}.values():
+        ptx = kernel.asm["ptx"]
         yield {
-            "stack": resource_usage(kernel)[1],
-            "wide": sum(".v4.b32" in access for access in accesses),
-            "narrow": sum(access.endswith("b16") for access in accesses),
+            "usage": resource_usage(kernel),
+            "copies": re.findall(r"cp\.async\.c[ag]\.shared\.global .*, (0x\w+),", ptx),
+            "wide": len(re.findall(r"st\.global\.v4\.b32", ptx)),
+            "narrow": len(re.findall(r"(?:ld|st)\.global\S*b16", ptx)),
         }
 
 
-@pytest.mark.parametrize(("capability", "shape"), [(80, (128, 256, 0, 8)), (90, (2, 256, 128, 64))])
-def test_accesses_are_128_bits_wide_and_nothing_spills(capability, shape):
+@pytest.mark.parametrize(
+    "case", [(80, 128, 256, 8, False), (90, 2, 384, 64, False), (90, 1, 320, 64, True)], ids=str
+)
+def test_one_kernel_each_way_has_128_bit_accesses_and_no_spills(case):
     pytest.importorskip("triton")
-    command = [sys.executable, __file__, json.dumps([capability, [shape]])]
+    command = [sys.executable, __file__, json.dumps(case)]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     reports = json.loads(output)
-    assert len(reports) >= 2
+    assert len(reports) == 2
     for report in reports:
-        assert report["stack"] == 0
-        # The only 16-bit accesses fetch the value that the sums are taken about.
+        assert report["usage"][1] == 0
+        assert set(report["copies"]) == {"0x10"}
         assert report["wide"] >= 2
-        assert report["narrow"] <= 3
+        # The only 16-bit accesses fetch the pixel that the sums are taken about, from three images.
+        # A thread has one of its channels, or up to three if they are planes.
+        assert report["narrow"] <= (9 if case[-1] else 3)
 
 
 if __name__ == "__main__":
