@@ -153,6 +153,8 @@ def test_stable_diffusion_is_fine_tuned_on_captions(stable_diffusion, tmp_path):
 def test_eval_takes_conditioning_from_a_file(tmp_path, monkeypatch):
     train_small(shades(), tmp_path / "run", steps=1)
     np.save(tmp_path / "rows.npy", np.eye(2))
+    with pytest.raises(ValueError, match="the bound takes only classes"):
+        dvdp.evaluate(tmp_path / "run", random_images(4), features=None, bound=True)
     seen = {}
     monkeypatch.setattr("dvdp.evaluation.scores.evaluate", lambda **options: seen.update(options))
     assert not main(f"eval {tmp_path}/run real --json --condition {tmp_path}/rows.npy".split())

@@ -191,6 +191,10 @@ def _reading_for(run: Run, config: TrainConfig, given: dict[str, Any], bound: bo
         raise ValueError(f"the run makes images of size {run.config.size}, not {config.size}")
     if bound and run.vae:
         raise ValueError("a latent run has no bound on the likelihood of pixels")
+    if bound and run.conditioning:
+        raise ValueError(
+            f"the bound takes only classes, and this run needs {min(run.conditioning)}"
+        )
     names = "size", "layout", "value_range", "crop", "resize"
     own = {name: getattr(run.config, name) for name in names}
     own["channels"] = run.shape[0] if not run.vae and run.shape[0] in (1, 4) else None
@@ -264,7 +268,7 @@ def describe(scores: dict[str, Any]) -> str:
         for name in ("decoder", "stages", "turning_points", "prior"):
             terms = ", ".join(f"{term:.4g}" for term in np.atleast_1d(bound[name]))
             rows.append((f"  {name.replace('_', ' ')}", terms or "none"))
-    if "step" in scores:
+    if scores.get("step"):  # A stock pipeline has none.
         rows.append(("checkpoint", f"step {scores['step']:,}"))
     width = max(len(name) for name, _ in rows)
     return "\n".join(f"{name:{width}}  {value}" for name, value in rows)

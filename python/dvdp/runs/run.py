@@ -76,11 +76,12 @@ class Run:
         """How many images to sample at once by default: fewer, the larger they are."""
         parameters = sum(parameter.numel() for parameter in self.model.parameters())
         pixels = 2**21 if self.device.type == "cuda" else 2**16
+        count = pixels / math.prod(self.shape[1:])
         if self.device.type == "cpu" and parameters < _SMALL_NETWORK:
-            pixels *= 4  # to outweigh the cost of its calls
+            count = max(count, min(4 * count, 64))  # to outweigh the cost of its calls
         elif parameters > _LARGE_NETWORK:
-            pixels //= 8
-        return max(1, min(256, pixels // math.prod(self.shape[1:])))
+            count /= 8
+        return max(1, min(256, int(count)))
 
     @property
     def clips(self) -> bool:
