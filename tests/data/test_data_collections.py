@@ -341,6 +341,17 @@ def test_keys_may_begin_again_in_every_shard(tmp_path):
     assert named(opened(tmp_path / "data", tmp_path)) == ["0", "1"]
 
 
+@pytest.mark.parametrize("spelling", ["{}", "n{:03d}"])
+def test_numbered_classes_come_in_the_order_of_their_folders(spelling, tmp_path):
+    members = {}
+    for n in SHUFFLED:
+        write_files(tmp_path / "clean" / spelling.format(n), [IMAGES[n]])
+        members |= {f"{n}.png": png(IMAGES[n]), f"{n}.cls": str(n)}
+    shard = opened(write_tar(tmp_path / "a.tar", members), tmp_path, cache_gb=0)
+    every = np.arange(COUNT)
+    np.testing.assert_equal(shard.read(every), opened(tmp_path / "clean", tmp_path).read(every))
+
+
 def test_a_backup_among_images_is_not_a_shard(tmp_path):
     data = clean(tmp_path / "data")
     write_tar(data / "backup.tar", {"0.png": png(IMAGES[0])})

@@ -61,8 +61,8 @@ def test_a_dataset_json_gives_the_classes_of_shards(tmp_path, pack):
     rows = [["00001/1.png", 7], ["00000/0.png", 10], ["00000/1.png", 7], ["00001/0.png", 2]]
     (data / "dataset.json").write_text(json.dumps({"labels": rows}))
     images = opened(pack(data), tmp_path)
-    assert named(images) == ["10", "2", "7", "7"]
-    assert (images.pixels(range(4)).transpose(0, 2, 3, 1) == IMAGES[[0, 0, 1, 1]]).all()
+    assert named(images) == ["2", "7", "7", "10"]
+    assert (images.pixels(range(4)).transpose(0, 2, 3, 1) == IMAGES[[0, 1, 1, 0]]).all()
     (data / "dataset.json").write_text(json.dumps({"labels": rows[1:]}))
     with pytest.raises(ValueError, match=r"no label for .*00001/1\.png"):
         opened(pack(data), tmp_path)

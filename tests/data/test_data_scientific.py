@@ -55,6 +55,20 @@ def test_the_channels_of_a_hyperstack_stay_together(tmp_path):
     assert len(opened(tmp_path / "a.tif", tmp_path, channels=1)) == 12
 
 
+def test_the_files_of_one_ome_set_give_each_page_once(tmp_path):
+    parts = "".join(
+        f'<TiffData FirstT="{3 * n}" PlaneCount="3"><UUID FileName="{n}.tif">u{n}</UUID></TiffData>'
+        for n in range(2)
+    )
+    sizes = 'SizeX="8" SizeY="8" SizeC="1" SizeZ="1" SizeT="6" DimensionOrder="XYCZT" Type="uint16"'
+    for n, pages in enumerate(np.split(GRAY, 2)):
+        ome = f'<OME UUID="u{n}"><Image><Pixels {sizes}>{parts}</Pixels></Image></OME>'
+        options = {"description": ome, "metadata": None, "photometric": "minisblack"}
+        tifffile.imwrite(tmp_path / f"{n}.tif", pages, **options)
+    found = as_floats(opened(tmp_path, tmp_path, value_range=(0, 4095), channels=1))
+    np.testing.assert_allclose(found[:, 0], GRAY / 4095 * 2 - 1, atol=1e-6)
+
+
 def test_a_stack_that_is_cut_short_is_named(tmp_path, capsys):
     pages = [Image.fromarray(image) for image in random_images(6)]
     pages[0].save(path := tmp_path / "a.tif", save_all=True, append_images=pages[1:])

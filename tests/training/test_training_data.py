@@ -141,7 +141,7 @@ def test_new_data_keeps_the_numbers_of_an_earlier_runs_classes(tmp_path):
     facts = {"source": "", "count": 9, "fingerprint": ""}
     stored = Description(small_config(), {}, (3, 8, 8), ("0", "1", "10", "2"), facts)
     images, _ = started(numerals(tmp_path / "data"), tmp_path, stored, new_data=True)
-    assert (images.classes, images.labels.tolist()) == (stored.classes, [0, 1, 2, 3])
+    assert (images.classes, images.labels.tolist()) == (stored.classes, [0, 1, 3, 2])
 
 
 def test_a_stray_lock_hides_no_class_and_previews_are_no_class(tmp_path):

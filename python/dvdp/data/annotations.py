@@ -13,15 +13,9 @@ from dvdp.common.config import TrainConfig
 from dvdp.common.files import atomic_path
 from dvdp.common.progress import progress_bar, say
 from dvdp.data.blobs import Blobs, cache_path
+from dvdp.data.columns import asked_columns, choose_fields, first_column, named_column
 from dvdp.data.complaints import Complaints
-from dvdp.data.conditioning import (
-    Record,
-    asked_columns,
-    choose_fields,
-    first_column,
-    named_column,
-    read_record,
-)
+from dvdp.data.conditioning import Record, read_record
 from dvdp.data.framing import Framing, Size, Window
 from dvdp.data.images import RULES, Reading
 from dvdp.data.labels import (
@@ -52,11 +46,8 @@ class Annotations:
         self.files, used = np.arange(len(listing)), set()
         if len(listing) and reading.rules == RULES:
             metadata = Metadata(listing, config.image_column)
-            self.columns, self.files, used = (
-                metadata.columns,
-                np.flatnonzero(metadata.listed),
-                metadata.used,
-            )
+            self.columns, used = metadata.columns, metadata.used
+            self.files = np.flatnonzero(metadata.listed)
         self._keep_split()
         self._asked = {column for _, column in asked_columns(config)}
         self._fixed_classes = False
@@ -99,9 +90,8 @@ class Annotations:
             return
         names, codes = self._coded(self.columns[column])
         if split is None:
-            if several_splits(
-                present := [names[c] for c in np.unique(codes[self.files]) if c >= 0]
-            ):
+            present = [names[code] for code in np.unique(codes[self.files]) if code >= 0]
+            if several_splits(present):
                 raise unchosen_split(root, present)
             return
         del self.columns[column]
@@ -192,21 +182,31 @@ class Annotations:
         if self._fixed_classes:
             return names, codes
         classes, numbers = ordered_classes([names[code] for code in present], self._reading)
-        return classes, np.where(
-            codes < 0, -1, np.append(numbers, -1)[np.searchsorted(present, codes)]
-        )
+        numbers = np.append(numbers, -1)[np.searchsorted(present, codes)]
+        return classes, np.where(codes < 0, -1, numbers)
+
+    def _class_ranks(self, files: np.ndarray) -> np.ndarray:
+        """By the classes' names, whether or not they are used, so that a run may resume without."""
+        if self._listed and (codes := self._listed[1]) is not None:
+            names, codes = list(self._listed[0]), codes[files]
+        else:
+            _, names, codes = top_folders(self._names(files))
+            if not all(name.isdecimal() for name in names):  # They are in order already.
+                return np.zeros(len(files), int)
+        key: Any = int if all(name.isdecimal() for name in names) else sort_key
+        ranks = np.argsort(np.argsort([*map(key, names)], kind="stable"))
+        return np.append(ranks, -1)[codes]
+
+    @property
+    def has_listed_labels(self) -> bool:
+        return self._listed is not None and self._reading.rules == RULES
 
     def order(self, files: np.ndarray) -> np.ndarray:
         """The permutation that puts `files` as they would lie in a folder of classes."""
         order = np.arange(len(files))
         if self._reading.rules < RULES:
             return order
-        names, codes = self._listed or ((), None)
-        ranks = np.zeros(len(files), int)
-        if codes is not None:
-            ranks = np.append(np.argsort(np.argsort([sort_key(n) for n in names])), -1)[
-                codes[files]
-            ]
+        ranks = self._class_ranks(files)
         if not self._listing.is_sorted:
             keys = list(zip(ranks.tolist(), map(sort_key, self._names(files)), strict=True))
             if len(set(keys)) == len(np.unique(files)):  # Otherwise the names are no guide.

@@ -12,14 +12,8 @@ import numpy as np
 
 from dvdp.common.config import TrainConfig
 from dvdp.common.files import atomic_path
-from dvdp.data.conditioning import (
-    CAPTION_COLUMNS,
-    asked_columns,
-    choose_fields,
-    named_column,
-    read_record,
-    stacked,
-)
+from dvdp.data.columns import CAPTION_COLUMNS, asked_columns, choose_fields, named_column
+from dvdp.data.conditioning import read_record, stacked
 from dvdp.data.framing import Framing, Window, cover
 from dvdp.data.images import Bounds, Conditioning, Examples, Images, Reading
 from dvdp.data.labels import could_be_labels, label_values, number_labels

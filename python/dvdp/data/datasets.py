@@ -15,14 +15,8 @@ from torch.utils.data import Subset
 from dvdp.common.config import TrainConfig
 from dvdp.common.progress import progress_bar, say
 from dvdp.data.arrays import channels_first, fit_arrays
-from dvdp.data.conditioning import (
-    CAPTION_COLUMNS,
-    asked_columns,
-    choose_fields,
-    named_column,
-    read_record,
-    stacked,
-)
+from dvdp.data.columns import CAPTION_COLUMNS, asked_columns, choose_fields, named_column
+from dvdp.data.conditioning import read_record, stacked
 from dvdp.data.framing import Framing, Size
 from dvdp.data.image_input import MODES, Picture, as_numpy
 from dvdp.data.images import RULES, Examples, Images, Reading

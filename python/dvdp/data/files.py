@@ -149,8 +149,10 @@ class FileImages(Images):
         self.conditioning = self._stored.fields
         self._usable = self._usable[self._stored.usable[self._pages.files(self._usable)]]
         self._usable = self._usable[notes.order(self._pages.files(self._usable))]
-        if self.conditioning:
-            self.fingerprint = digest(self.fingerprint, self._stored.checksum)
+        if self.conditioning or notes.has_listed_labels:
+            self.fingerprint = digest(
+                self.fingerprint, self._stored.checksum, self._usable.tobytes()
+            )
         if config.conditional is False:
             return
         classes, labels = notes.classify(self._pages.files(self._usable))
@@ -159,10 +161,8 @@ class FileImages(Images):
         kept, stray = labels >= 0, self._pages.where(self._usable[labels.argmin()])
         if kept.all() or strays_are_few(labels, stray, notes.label_source, reading):
             self.classes, self.labels, self._usable = classes, labels[kept], self._usable[kept]
-            if notes.label_source:
-                self.fingerprint = digest(
-                    self.fingerprint, self._usable.tobytes(), labels.tobytes()
-                )
+            if notes.has_listed_labels:
+                self.fingerprint = digest(self.fingerprint, labels.tobytes())
 
     def _attempt(self, work: Callable[[int], Result], row: int) -> Result | None:
         try:

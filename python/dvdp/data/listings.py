@@ -18,7 +18,7 @@ import numpy as np
 from dvdp.common.config import TrainConfig
 from dvdp.common.files import DESCRIPTION_NAME, LOCK_NAME, PREVIEWS_NAME, atomic_path
 from dvdp.common.progress import say
-from dvdp.data.conditioning import asked_columns
+from dvdp.data.columns import asked_columns
 from dvdp.data.image_input import FIRST_SUFFIXES, SUFFIXES
 from dvdp.data.images import RULES
 from dvdp.data.splits import Split

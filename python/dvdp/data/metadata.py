@@ -18,8 +18,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from dvdp.common.progress import say
+from dvdp.data.columns import first_column
 from dvdp.data.complaints import Complaints
-from dvdp.data.conditioning import first_column
 from dvdp.data.image_input import SUFFIXES
 from dvdp.data.listings import ARRAY_SUFFIXES, Column, Listing, normalised
 from dvdp.data.tables import parquet_rows

@@ -1,5 +1,6 @@
 """The images in a listing's files: one each, except in TIFF stacks."""
 
+import re
 from collections.abc import Iterator
 from io import BytesIO
 from pathlib import Path
@@ -89,6 +90,8 @@ class Pages:
                 return
             source.seek(0)
             with tifffile.TiffFile(source) as tiff:
+                if len(set(re.findall(r'FileName="[^"]*"', tiff.ome_metadata or ""))) > 1:
+                    tiff.is_ome = tiff.is_mmstack = False  # Each file would give them all.
                 series = _full_size(tiff.series)
                 page = series[0].keyframe
                 if lone or sum(s.size // s.keyframe.size for s in series) > 1:

@@ -14,7 +14,8 @@ from dvdp.common.config import TrainConfig
 from dvdp.common.extras import import_extra
 from dvdp.common.progress import progress_bar, say
 from dvdp.data.blobs import Blobs, cache_path
-from dvdp.data.conditioning import asked_columns, first_column, named_column, npy_bytes
+from dvdp.data.columns import asked_columns, first_column, named_column
+from dvdp.data.conditioning import npy_bytes
 from dvdp.data.datasets import IMAGE_COLUMNS
 from dvdp.data.listings import Column, Entry, Files, Listing, file_entry
 
