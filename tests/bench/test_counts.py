@@ -12,7 +12,7 @@ def test_the_counts_hold():
     pytest.importorskip("triton")
     script = Path(__file__).parents[2] / "bench" / "counts.py"
     output = subprocess.check_output([sys.executable, script, "--json", "--presets", "cifar32"])
-    step, guided, training, network, _, in_place, _, early = (
+    step, guided, training, network, compilations, in_place, _, early = (
         [int(part.partition("%")[0]) for part in text.split(" / ")]
         for text in json.loads(output).values()
     )
@@ -21,5 +21,6 @@ def test_the_counts_hold():
     # 22 blocks of two norms and two convolutions, and 6 attentions of four launches, at least.
     assert 22 * 4 + 6 * 4 < network[0] <= 153
     assert network[1] < network[0] / 2
+    assert compilations[1] <= 85 / 4  # of version 0.4.0's
     assert in_place[0] < 10
     assert early[0] > 60
