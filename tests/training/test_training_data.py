@@ -137,6 +137,22 @@ def test_a_run_of_the_first_releases_goes_on_reading_as_it_did(
         np.testing.assert_array_equal(images.read(np.arange(4))[1], labels)
 
 
+def test_a_run_of_release_0_4_goes_on_without_its_folders_metadata(tmp_path):
+    data = numerals(tmp_path / "data")
+    (data / "metadata.csv").write_text("file_name,label\n0/0.pgm,a\n1/0.pgm,b\n")
+    facts = {
+        "source": "",
+        "count": 4,
+        "fingerprint": "12f35b7c7c923f42",
+        "ranges": {"uint8": [0, 255]},
+    }
+    stored = Description(small_config(channels=1), {}, (1, 8, 8), ("0", "1", "2", "10"), facts)
+    for _ in range(2):
+        images, stored = started(data, tmp_path, stored)
+        assert images.labels.tolist() == [0, 1, 3, 2]
+        np.testing.assert_array_equal(images.pixels(range(4))[:, 0], GREY)
+
+
 def test_new_data_keeps_the_numbers_of_an_earlier_runs_classes(tmp_path):
     facts = {"source": "", "count": 9, "fingerprint": ""}
     stored = Description(small_config(), {}, (3, 8, 8), ("0", "1", "10", "2"), facts)
