@@ -19,6 +19,7 @@ import dvdp_kernels as dk
 from dvdp.common import cuda_graphs
 from dvdp_kernels.ops import convolution
 from dvdp_kernels.ops.band import reference as band
+from dvdp_kernels.ops.group_norm import dispatch as group_norm
 from dvdp_kernels.runtime import torch_private
 
 aten = torch.ops.aten
@@ -246,6 +247,10 @@ def _as_a_kernel_reads(gain, x, per_sample=band._per_sample):
     return per_sample(gain if isinstance(gain, torch.Tensor) else x.new_full((), gain), x)
 
 
+def _allocate(shape, strides, dtype):
+    return torch.empty_strided(shape, strides, dtype=dtype)
+
+
 @contextmanager
 def stand_in(version):
     """Gives the CPU graphs, and the routes that a GPU takes. Every kernel is its reference."""
@@ -269,6 +274,9 @@ def stand_in(version):
         patch.object(cuda_graphs, "_side_streams", {}),
         patch.object(convolution, "onednn_serves", lambda dtype: False),
         patch.object(band, "_per_sample", _as_a_kernel_reads),
+        # A real pool sees Inductor's allocator, which passes the dispatcher by.
+        patch.object(torch._C._dynamo.guards, "_empty_strided_cpu", _allocate),
+        patch.object(group_norm, "_plans", {}),
         dk.use_backend("reference"),
     ):
         yield device
