@@ -17,6 +17,8 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ON_GPU = ("auto", "cuda", "triton")
 # Fewer rows than this do not repay laying the weight out for our kernel.
 _FEWEST_ROWS = 16
+# On fewer contiguous values, autograd's Python costs more than our normalization saves.
+_FEWEST_TRAINED_VALUES = 2**18
 
 
 class GroupNorm(nn.GroupNorm):
@@ -32,8 +34,10 @@ class GroupNorm(nn.GroupNorm):
             if input.is_cuda and torch.is_autocast_enabled("cuda"):
                 return group_norm(input.float(), *settings)  # As autocast does for torch's.
             dtypes = {parameter.dtype for parameter in (weight, bias) if parameter is not None}
-            dense = input.stride(1) == 1 and not input.is_contiguous()
-            if dense and (dtypes <= {input.dtype} or dtypes <= {torch.float32}):
+            small = input.is_contiguous() and input.numel() < _FEWEST_TRAINED_VALUES
+            if not (small and torch.is_grad_enabled()) and (
+                dtypes <= {input.dtype} or dtypes <= {torch.float32}
+            ):
                 return group_norm(input, *settings)
         return F.group_norm(input, *settings)
 

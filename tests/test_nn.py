@@ -89,11 +89,17 @@ def test_any_linear_layer(shape, outputs, bias):
 
 
 @pytest.mark.parametrize("affine", [True, False])
-def test_group_norm_leaves_contiguous_input_to_torch(affine):
+def test_group_norm_leaves_small_contiguous_gradients_to_torch(affine):
     layers = pair("GroupNorm", affine=affine)
     assert_alike(*layers, image())
     for x in (image().contiguous(), torch.randn(4, 16), torch.randn(2, 16, 7)):
         assert_alike(*layers, x, 0)
+        with torch.no_grad():
+            torch.testing.assert_close(*(layer(x) for layer in layers))
+    assert_alike(*layers, large := torch.randn(1, 16, 128, 128))
+    assert isinstance(
+        layers[0](large.requires_grad_()).grad_fn, torch.autograd.function.BackwardCFunction
+    )
 
 
 @each_layer
