@@ -1,13 +1,14 @@
 """Conditioning stays with its image, through crops and flips."""
 
 import json
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from dvdp.data.conditioning import read_conditioning
+from dvdp.data.conditioning import Field, read_conditioning
 from image_files import opened, png, write_files, write_tar
 from small_runs import random_images
 
@@ -64,6 +65,16 @@ def test_a_low_resolution_input_follows_a_random_crop(tmp_path):
     pixels, _, conditioning = images.batch(np.arange(9) % 3, np.arange(9) < 4)
     expected = torch.nn.functional.avg_pool2d(pixels + 1, 2) / 2
     torch.testing.assert_close(conditioning["small"], expected)
+
+
+def test_several_maps_share_the_hint(tmp_path):
+    members = {"0.png": png(IMAGES[0]), "0.mask.npy": RED[0] > 99, "0.seen.png": png(IMAGES[0])}
+    shard = write_tar(tmp_path / "a.tar", members)
+    images = opened(shard, tmp_path, UNET, condition="mask,seen", crop="random")
+    pixels, _, found = images.batch(np.zeros(2, int), np.arange(2) < 1)
+    torch.testing.assert_close(found["hint"], torch.cat([pixels[:, :1] > 99, pixels / 255], 1))
+    stored = json.dumps({"conditioning": {"hint": asdict(images.conditioning["hint"])}})
+    assert Field.all_of(json.loads(stored)) == images.conditioning
 
 
 def test_classes_in_a_map_are_never_blended(tmp_path):

@@ -1,7 +1,7 @@
 """Finds columns by name, and decides which of them are which arguments of the network."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -119,8 +119,8 @@ def _add(
     if not argument and name not in takes:
         is_vector = first.squeeze().ndim < 2
         usual = (MAP,) if field.is_map else (VECTOR, TOKENS) if is_vector else (TOKENS,)
-        free = (n for n in usual if n in takes and (n not in fields or _is_vector(fields, n)))
-        name = next(free, name)
+        free = (n for n in usual if n in takes and (n not in fields or n != TOKENS))
+        name = next((n for n in free if n not in fields or not fields[n].is_caption), name)
     dtype = np.result_type(*(array.dtype for array, *_ in usable))
     if is_picture(value) or name == MAP:
         bright = max(array.max() for array, *_ in usable) >= _LEAST_PICTURE_VALUE
@@ -133,15 +133,16 @@ def _add(
         # In text, 2 may be followed by 2.5.
         whole = "bool" if dtype.kind == "b" else "int64"
         field = replace(field, dtype="float32" if isinstance(value, str) else whole)
-    if name in fields:
-        if not (_is_vector(fields, name) and len(field.shape) == 1):
-            raise ValueError(f"{fields[name].column} is the network's {name} already")
-        field = Field((*fields[name].columns, column), (fields[name].shape[0] + first.size,))
-    fields[name] = field
+    fields[name] = _joined(fields[name], field, name) if name in fields else field
 
 
-def _is_vector(fields: Mapping[str, Field], name: str) -> bool:
-    return name == VECTOR and len(fields[name].shape) == 1
+def _joined(first: Field, second: Field, name: str) -> Field:
+    """Vectors end to end, and maps channel by channel."""
+    if name not in (VECTOR, MAP) or first.is_caption or first.shape[1:] != second.shape[1:]:
+        raise ValueError(f"{first.column} is the network's {name} already, and has another shape")
+    parts = (*(first.parts or [first]), second) if first.is_map else ()
+    shape = first.shape[0] + second.shape[0], *first.shape[1:]
+    return Field((*first.columns, *second.columns), shape, is_map=first.is_map, parts=parts)
 
 
 def _as_map(field: Field, image: Size, size: Size, is_file: bool) -> Field | None:

@@ -64,7 +64,7 @@ def numbers_in(value: Any) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Field:
-    """One argument of the network. Several columns are joined into one vector."""
+    """One argument of the network. Several columns are joined into one vector, or one map."""
 
     columns: tuple[str, ...]
     shape: tuple[int, ...] = ()  # for one image
@@ -73,14 +73,18 @@ class Field:
     is_caption: bool = False
     channels_last: bool = False  # as the data has a map
     white: float = 1  # what a picture's values are divided by
+    parts: tuple["Field", ...] = ()  # of a map that has the channels of several
 
     @classmethod
     def all_of(cls, facts: Mapping[str, Any]) -> dict[str, "Field"]:
         """From what a run stores about its data."""
-        return {
-            name: cls(**stored | {key: tuple(stored[key]) for key in ("columns", "shape")})
-            for name, stored in facts.get("conditioning", {}).items()
-        }
+        return {name: cls._of(stored) for name, stored in facts.get("conditioning", {}).items()}
+
+    @classmethod
+    def _of(cls, stored: dict[str, Any]) -> "Field":
+        tuples: dict[str, Any] = {key: tuple(stored[key]) for key in ("columns", "shape")}
+        tuples["parts"] = tuple(map(cls._of, stored.get("parts", ())))
+        return cls(**stored | tuples)
 
     @property
     def column(self) -> str:
@@ -88,6 +92,8 @@ class Field:
 
     def read(self, record: Record, window: Window) -> Any:
         """The argument for one image: text, or an array. Raises ValueError if it is unusable."""
+        if self.parts:
+            return np.concatenate([part.read(record, window) for part in self.parts])
         if missing := [column for column in self.columns if record.get(column) is None]:
             raise ValueError(f"it has no {missing[0]}")
         values = [record[column] for column in self.columns]
@@ -136,7 +142,9 @@ class Field:
 
     def check_aspect(self, record: Record, image: Sequence[int]) -> None:
         """A map of another shape than its image would be cropped to show other things."""
-        if self.is_map:
+        for part in self.parts:
+            part.check_aspect(record, image)
+        if self.is_map and not self.parts:
             shape = numbers_in(record[self.column]).shape
             height, width = shape[:2] if self.channels_last else shape[-2:]
             if abs(height * image[1] / (width * image[0]) - 1) > _ASPECT_SLACK:
@@ -177,7 +185,7 @@ def read_conditioning(path: Path, field: Field, size: Sequence[int] | None = Non
         raise ValueError(f"no .npy or image files in {path}")
     sides = tuple(size or field.shape[1:]) if field.is_map else (1, 1)
     window, rows = Window(sides, (0, 0), sides), []  # type: ignore[arg-type]
-    field = replace(field, columns=(field.column,))
+    field = replace(field, columns=(field.column,), parts=())
     field = replace(field, shape=(field.shape[0], *sides)) if field.is_map else field
     for file in files:
         try:

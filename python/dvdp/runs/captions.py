@@ -36,7 +36,17 @@ def _load(source: str) -> tuple[Any, Any]:
             kind = transformers.AutoModelForTextEncoding
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, subfolder=tokenizer_folder)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        return tokenizer, kind.from_pretrained(source, subfolder=model_folder, config=config)
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # It would list CLIP's unused weights.
+        try:
+            model, report = kind.from_pretrained(
+                source, subfolder=model_folder, config=config, output_loading_info=True
+            )
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+        if missing := [key for key in report["missing_keys"] if "pooler" not in key]:
+            raise ValueError(f"the text encoder in {source} lacks weights, such as {min(missing)}")
+        return tokenizer, model
     raise OSError(f"no text encoder in {source}: {problem}")
 
 
