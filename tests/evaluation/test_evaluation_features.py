@@ -11,6 +11,7 @@ from PIL import Image
 
 import dvdp
 from dvdp.evaluation import features as evaluation_features
+from dvdp.evaluation.class_token import class_token
 from dvdp.evaluation.features import load_features
 from small_runs import random_images
 from tiny_features import dinov2, feature_cache, save_dinov2, saved_dinov2  # noqa: F401
@@ -34,6 +35,23 @@ def test_dinov2_sees_what_pillow_would_give_it(dinov2, shape):
     outputs = Dinov2Model.from_pretrained(dinov2)(torch.tensor(pixels).float().permute(0, 3, 1, 2))
     expected = outputs.last_hidden_state[:, 0].detach()
     torch.testing.assert_close(features_of(dinov2, images), expected, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("Dinov2", {}), ("Dinov2", {"use_swiglu_ffn": True}), ("Dinov2WithRegisters", {})],
+)
+def test_the_class_token_is_that_of_transformers(kind, options):
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 28}
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{kind}Config")(**sizes, **options)
+    model = getattr(transformers, f"{kind}Model")(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.add_(0.1 * torch.randn_like(parameter))
+    pixels = torch.randn(3, 3, 42, 42)
+    torch.testing.assert_close(class_token(model, pixels), model(pixels).pooler_output)
 
 
 def test_the_cache_goes_by_pixels_and_weights(dinov2, feature_cache, tmp_path, monkeypatch):

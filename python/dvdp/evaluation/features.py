@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from dvdp.common.extras import import_extra
 from dvdp.common.files import atomic_path
 from dvdp.common.progress import progress_bar, say
+from dvdp.evaluation.class_token import class_token, use_our_linears
 
 # Of the file that torch-fidelity and pytorch-fid both publish: TensorFlow's 2015 Inception.
 CANONICAL_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
@@ -127,6 +128,7 @@ def dinov2(
         raise ValueError(f"{source} lacks the weights {min(report['missing_keys'])}")
     weights = _hash_weights(model)
     model = model.to(device, dtype).eval()
+    use_our_linears(model)
     mean, std = (
         255 * torch.tensor(values, device=device).view(3, 1, 1)
         for values in (_IMAGENET_MEAN, _IMAGENET_STD)
@@ -135,7 +137,7 @@ def dinov2(
     def forward(images: Tensor) -> Tensor:
         resized = F.interpolate(images.float(), side, mode="bicubic", antialias=True)
         pixels = (resized.clamp(0, 255) - mean) / std
-        return model(pixels.to(dtype)).pooler_output.float()  # type: ignore[no-any-return]
+        return class_token(model, pixels.to(dtype)).float()
 
     name = f"DINOv2 class token, {model.config.hidden_size} values ({source})"
     resize = f"bicubic with antialiasing to {side}×{side}"
