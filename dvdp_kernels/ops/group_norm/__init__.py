@@ -69,6 +69,8 @@ def group_norm(
         y, total = plan.infer(operands)
     elif keep_sum:
         y, total = autograd.apply_eagerly(*operands, None, None, plan)
+    elif plan.trains_in_torch:
+        return torch.group_norm(x, groups, weight, bias, eps)
     else:
         return autograd.apply_simply(*operands, plan)
     return (y, total) if return_sum else y

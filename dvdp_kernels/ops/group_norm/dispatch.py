@@ -57,6 +57,7 @@ class Plan:
         ]
         self.per_sample = operands.has_bias_per_sample
         self._backward: dict[Plan | int, Any] = {}
+        self.trains_in_torch = _torch_trains_quicker(operands, options)
 
     def infer(self, operands: Operands, statistics: Tensor | None = None) -> tuple[Tensor, Any]:
         y, total = self._image(), self._image() if self.options.keep_sum else None
@@ -98,6 +99,19 @@ class Plan:
             arguments = (operands, self.options, origin.own, origin._wanted)
             run = self._backward[origin] = self._backend.prepare_whole_backward(*arguments)
         return run(operands, statistics, grads)  # type: ignore[no-any-return]
+
+
+def _torch_trains_quicker(operands: Operands, options: Options) -> bool:
+    """With nothing to fuse, a small call cannot repay a backward pass that starts in Python.
+
+    torch's CPU kernels are as accurate as ours only for contiguous float32.
+    """
+    x, given = operands.x, [t for t in operands if t is not None]
+    is_bare = len(given) == 3 and operands.weight is not None and operands.bias is not None
+    if not is_bare or options.silu or options.keep_sum or backends.requested != "auto":
+        return False
+    is_small = 0 < x.numel() < max(2**18, 64 * x.shape[0] * x.shape[1])
+    return is_small and x.is_cpu and is_planar(x) and all(t.dtype is torch.float32 for t in given)
 
 
 def _like(tensor: Tensor) -> Tensor:

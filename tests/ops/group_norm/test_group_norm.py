@@ -235,6 +235,13 @@ def test_hooks_may_change_the_layout_of_what_is_saved(device):
         check(operands((2, 8, 3, 3), device, extra=2), 2)
 
 
+@pytest.mark.parametrize(("side", "by_torch"), [(8, True), (128, False)])
+def test_a_small_bare_call_trains_in_torch(side, by_torch):
+    tensors = operands((2, 8, side, side), "cpu", ("weight", "bias"), planar=True)
+    check(tensors, 2, silu=False, return_sum=False)
+    assert ("NativeGroupNorm" in dk.group_norm(groups=2, **tensors).grad_fn.name()) == by_torch
+
+
 def test_freed_storage_is_refused():
     weight = torch.ones(8)
     weight.untyped_storage().resize_(0)
