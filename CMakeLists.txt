@@ -62,7 +62,7 @@ if(DVDP_CUDA AND DVDP_NVCC)
   endfunction()
 
   add_cuda_module(_band_cuda band/cuda.cpp)
-  foreach(resampling Pool Same Halve Spread)
+  foreach(resampling Pool Same Adjoint Halve Spread)
     add_cuda_kernel(_band_cuda band/cuda_kernel.cu ${resampling} -gencode=arch=compute_80,code=sm_80
                     -gencode=arch=compute_80,code=sm_90 -gencode=arch=compute_80,code=compute_80
                     -DDVDP_RESAMPLING=${resampling}

@@ -81,6 +81,7 @@ def _check_family(name: str, results: Callable[[], list[Tensor]]) -> float:
         raise ImportError(str(error)) from error  # The device is there, so its kernels should be.
 
 
+@torch.enable_grad()
 def _band_ops(device: str) -> Tensor:
     images = _random(device)(2, 2, 3, 8, 32)
     key, gain = noise_key(0, device=device), (0.5, torch.tensor([0.25, 0.75], device=device))
@@ -95,13 +96,23 @@ def _band_ops(device: str) -> Tensor:
             band.downsample(x),
             band.upsample(x, 1.0, 0.5, key=key),
         ]
+        x, y = x.detach().requires_grad_(), y.detach().requires_grad_()
+        steps = band.solver_step(x, y, (gain, gain), gain, gain, clip=1.0, keep_signal=True)
+        results += torch.autograd.grad(steps, (x, y), tuple(images))  # type: ignore[arg-type]
+        noisy = band.q_sample(x, 1, gain, gain, key=key)[0]
+        results += torch.autograd.grad(noisy, x, noisy.detach())
     return torch.cat([result.flatten() for result in results])
 
 
 def _group_norm(device: torch.device) -> list[Tensor]:
+    formats = (torch.contiguous_format, torch.channels_last)
+    return [result for layout in formats for result in _group_norm_in(layout, device)]
+
+
+def _group_norm_in(layout: torch.memory_format, device: torch.device) -> list[Tensor]:
     random, seed = _random(device), torch.tensor(7, device=device)
     shapes = {"residual": (2, 16, 6, 6), "skip": (2, 16, 6, 6), "weight": (32,), "scale": (2, 32)}
-    x = random(2, 16, 6, 6).requires_grad_()
+    x = random(2, 16, 6, 6).contiguous(memory_format=layout).requires_grad_()
     more = {name: random(*shape).requires_grad_() for name, shape in shapes.items()}
     y = group_norm(x, 4, silu=True, dropout=0.25, dropout_seed=seed, **more)  # type: ignore[arg-type]
     return [y, *torch.autograd.grad(y, [x, *more.values()], random(*y.shape))]

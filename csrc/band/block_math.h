@@ -195,13 +195,54 @@ DVDP_INLINE Lanes clamped(Lanes value, Real low, Real high) {
   return value > high ? Lanes{} + high : value;
 }
 
+// The derivative of `clamped`, times `grad`.
+template <class Lanes, class Real>
+DVDP_INLINE Lanes passed(Lanes grad, Lanes value, Real low, Real high) {
+  grad = value >= low ? grad : Lanes{};
+  return value <= high ? grad : Lanes{};
+}
+
 // ---- The primitive ----
+
+// Every gain is its own adjoint. The estimate is made again, to find where it was clipped.
+template <class Tile>
+DVDP_INLINE void band_adjoint(const Call& call, Tile& tile) {
+  using Values = Block<typename Tile::Lanes>;
+  const Values grad = tile.load(OutGrad);
+  const bool estimates = call.has_gain(Y), has_second = call.has_gain(SecondX);
+  Values second{};
+  if (call.has_image(SecondGrad)) second = tile.load(SecondGrad);
+  if (estimates) add_scaled(second, tile.gain(Y), grad);
+  if (call.has_gain(Bounds)) {
+    Values estimate = scaled(tile.gain(SecondX), tile.load(SavedX));
+    add_scaled(estimate, tile.gain(SecondOther), tile.load(SavedY));
+    const auto bounds = tile.gain(Bounds);
+    DVDP_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      second.at[i] = passed(second.at[i], estimate.at[i], bounds.first, bounds.second);
+    }
+  }
+  if (call.has_image(Out)) {
+    Values x = scaled(tile.gain(X), grad);
+    if (has_second) add_scaled(x, tile.gain(SecondX), second);
+    tile.store_spread(x);
+  }
+  if (call.has_image(Second)) tile.store(Second, scaled(tile.gain(SecondOther), second));
+  if (call.has_image(Third)) tile.store(Third, scaled(tile.gain(History), grad));
+  if (call.has_image(Fourth)) {
+    Values z = scaled(tile.gain(Noise), grad);
+    if (has_second && !estimates) add_scaled(z, tile.gain(SecondOther), second);
+    tile.store(Fourth, z);
+  }
+}
 
 // `tile` stands for some blocks of one sample, and moves their values in and out of memory.
 template <Resampling Kind, class Tile>
 DVDP_INLINE void band_sum(const Call& call, Tile& tile) {
   using Values = Block<typename Tile::Lanes>;
-  if constexpr (Kind == Resampling::Halve) {
+  if constexpr (Kind == Resampling::Adjoint) {
+    band_adjoint(call, tile);
+  } else if constexpr (Kind == Resampling::Halve) {
     tile.store_coarse(tile.load_x().sum() * tile.gain(X).first);
   } else {
     // Noise comes first, so that a GPU makes it while the tile's loads are in flight.

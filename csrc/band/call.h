@@ -7,13 +7,16 @@ namespace dvdp {
 
 // How x and the results relate to the grid of 2×2 blocks.
 enum class Resampling : int {
-  Same,    // x has the results' size
-  Pool,    // x is finer than the results, by `levels`
-  Spread,  // x has one value per block
-  Halve,   // x is finer than the blocks by `levels`, and the result has one value per block
+  Same,     // x has the results' size
+  Pool,     // x is finer than the results, by `levels`
+  Spread,   // x has one value per block
+  Halve,    // x is finer than the blocks by `levels`, and the result has one value per block
+  Adjoint,  // the backward pass of Same or Pool, whose first result is finer by `levels`
 };
 
-enum ImageSlot : int { X, Y, History, Noise, Out, Second, ImageSlots };
+enum ImageSlot : int { X, Y, History, Noise, Out, Second, Third, Fourth, ImageSlots };
+// What the adjoint reads. Its results are the gradients of the images X to Noise, if wanted.
+constexpr int OutGrad = X, SecondGrad = Y, SavedX = History, SavedY = Noise;
 // The first four gains have the slots of their images.
 enum GainSlot : int { SecondX = 4, SecondOther, Bounds, GainSlots };
 
@@ -58,8 +61,10 @@ struct Call {
 
   DVDP_INLINE bool has_image(int slot) const { return image[slot].data != nullptr; }
   DVDP_INLINE bool has_gain(int slot) const { return gain_slots >> slot & 1; }
+  DVDP_INLINE bool is_wide() const { return image[X].dtype == DType::Float64; }
   // How many of an image's rows, and columns, one block covers.
   DVDP_INLINE int64_t block_side(int slot) const {
+    if (resampling == Resampling::Adjoint) return slot == Out ? int64_t(2) << levels : 2;
     if (slot == X) return resampling == Resampling::Spread ? 1 : int64_t(2) << levels;
     return resampling == Resampling::Halve ? 1 : 2;
   }
@@ -70,6 +75,10 @@ struct Call {
   }
 };
 
+// The slots that a kind of call can fill.
+template <Resampling Kind>
+constexpr int kSlots = Kind == Resampling::Adjoint ? ImageSlots : Third;
+
 // Calls `use` with the call's resampling as a constant.
 template <class Use>
 void with_resampling(const Call& call, Use use) {
@@ -77,7 +86,8 @@ void with_resampling(const Call& call, Use use) {
   if (call.resampling == R::Same) return use(std::integral_constant<R, R::Same>{});
   if (call.resampling == R::Pool) return use(std::integral_constant<R, R::Pool>{});
   if (call.resampling == R::Spread) return use(std::integral_constant<R, R::Spread>{});
-  use(std::integral_constant<R, R::Halve>{});
+  if (call.resampling == R::Halve) return use(std::integral_constant<R, R::Halve>{});
+  use(std::integral_constant<R, R::Adjoint>{});
 }
 
 // Calls `use` with the image's data as a pointer to its true type.

@@ -10,9 +10,9 @@ namespace dvdp {
 constexpr int64_t kBlocksPerThread = 8192;
 
 // An instruction set of -1 stands for the CUDA kernel's threads.
-static void launch(const Plan& plan, py::handle tensors, py::handle gains, py::handle out,
-                   py::handle second, int set, int most_threads) {
-  const Call call = plan.bind(tensors, gains, out, second);
+static void launch(const Plan& plan, py::handle tensors, py::handle gains, const py::tuple& results,
+                   int set, int most_threads) {
+  const Call call = plan.bind(tensors, gains, results);
   RowKernel* const rows = set < 0 ? nullptr : DVDP_BUILD_FOR(set, band);
   const int64_t work =
       (int64_t(call.block_count()) << 2 * call.levels) * (call.draws_noise ? 4 : 1);
@@ -20,12 +20,12 @@ static void launch(const Plan& plan, py::handle tensors, py::handle gains, py::h
   const int threads = work >= 2 * kBlocksPerThread ? most_threads : 1;
   std::optional<py::gil_scoped_release> unlocked;
   if (work >= kBlocksPerThread) unlocked.emplace();
-  const int64_t elements = call.block_count() * call.block_side(Out) * call.block_side(Out);
-  for (int slot : {Out, Second}) {
-    advise_huge_pages(call.image[slot].data, elements * element_size(call.image[Out].dtype));
+  for (int slot = Out; slot < ImageSlots; ++slot) {
+    const int64_t elements = call.block_count() * call.block_side(slot) * call.block_side(slot);
+    advise_huge_pages(call.image[slot].data, elements * element_size(call.image[slot].dtype));
   }
 
-  if (!rows || call.image[Out].dtype == DType::Float64) return run_cuda_grid_on_host(call, threads);
+  if (!rows || call.is_wide()) return run_cuda_grid_on_host(call, threads);
   if (threads == 1) return rows(call, 0, call.rows());
   const int64_t shares = std::min<int64_t>(threads, work / kBlocksPerThread), total = call.rows();
 #pragma omp parallel for num_threads(threads) schedule(static, 1)

@@ -140,21 +140,10 @@ struct Tile {
   }
 
   DVDP_INLINE void store(int slot, const Block<Floats>& block) const {
-    const Axes<int64_t>& stride = call.image[slot].stride;
-    const int64_t at = offset(slot, 2), pixels = geometry.pixels;
-    const int64_t left_in_row = 2 * (call.blocks.column - column);
-    with_typed_data<float>(call.image[slot], [&](auto* data) __attribute__((always_inline)) {
-      DVDP_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const Floats left = block.at[2 * i], right = block.at[2 * i + 1];
-        auto* row = data + at + i * stride.row;
-        store_pixels(row, pick(left, right, geometry.front), left_in_row);
-        if (left_in_row > pixels) {
-          store_pixels(row + pixels * stride.column, pick(left, right, geometry.back),
-                       left_in_row - pixels);
-        }
-      }
-    });
+    store_block<0>(slot, block);
+  }
+  DVDP_INLINE void store_spread(const Block<Floats>& block) const {
+    store_block<Levels>(Out, block);
   }
 
   DVDP_INLINE void store_coarse(Floats value) const {
@@ -182,6 +171,56 @@ struct Tile {
       store_unaligned(to, stored);
     } else {
       store_some(to, stored, room);
+    }
+  }
+
+  template <int Depth>
+  DVDP_INLINE void store_block(int slot, const Block<Floats>& block) const {
+    const Axes<int64_t>& stride = call.image[slot].stride;
+    const int levels = Depth < 0 ? call.levels : Depth;
+    const int64_t at = offset(slot, int64_t(2) << levels);
+    with_typed_data<float>(call.image[slot], [&](auto* data) __attribute__((always_inline)) {
+      DVDP_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        store_pairs<Depth>(data + at + (i * stride.row << levels), stride, block.at[2 * i],
+                           block.at[2 * i + 1], call.blocks.column - column, levels);
+      }
+    });
+  }
+
+  // Left and right neighbours, each over a square of side 2^depth. The row has room for `pairs`.
+  template <int Depth, class Element>
+  DVDP_INLINE void store_pairs(Element* to, const Axes<int64_t>& stride, Floats left, Floats right,
+                               int64_t pairs, int depth) const {
+    const int64_t pixels = geometry.pixels;
+    store_squares<Depth>(to, stride, pick(left, right, geometry.front), 2 * pairs, depth);
+    if (2 * pairs <= pixels) return;
+    store_squares<Depth>(to + (pixels * stride.column << depth), stride,
+                         pick(left, right, geometry.back), 2 * pairs - pixels, depth);
+  }
+
+  template <int Depth, class Element>
+  DVDP_INLINE void store_squares(Element* to, const Axes<int64_t>& stride, Floats value,
+                                 int64_t left_in_row, int depth) const {
+    if constexpr (Depth == 0) {
+      store_pixels(to, value, left_in_row);
+    } else if constexpr (Depth > 0) {
+      store_pairs<Depth - 1>(to, stride, value, value, left_in_row, Depth - 1);
+      store_pairs<Depth - 1>(to + (stride.row << (Depth - 1)), stride, value, value, left_in_row,
+                             Depth - 1);
+    } else {
+      store_deep(to, stride, value, left_in_row, depth);
+    }
+  }
+
+  // The same for any depth.
+  template <class Element>
+  __attribute__((noinline)) void store_deep(Element* to, const Axes<int64_t>& stride, Floats value,
+                                            int64_t left_in_row, int depth) const {
+    if (depth == 0) return store_pixels(to, value, left_in_row);
+    for (int i = 0; i < 2; ++i) {
+      store_pairs<-1>(to + (i * stride.row << (depth - 1)), stride, value, value, left_in_row,
+                      depth - 1);
     }
   }
 
@@ -293,7 +332,7 @@ __attribute__((noinline)) void compute_rows(const Call& given, const Geometry& s
     }
     const uint32_t plane = within / blocks.row, first_row = within % blocks.row;
     DVDP_UNROLL
-    for (int slot = 0; slot < ImageSlots; ++slot) {
+    for (int slot = 0; slot < kSlots<Kind>; ++slot) {
       const Axes<int64_t>& stride = call.image[slot].stride;
       row_step[slot] = call.block_side(slot) * stride.row;
       row_start[slot] = sample * stride.sample + plane * stride.plane + first_row * row_step[slot];
@@ -311,7 +350,7 @@ __attribute__((noinline)) void compute_rows(const Call& given, const Geometry& s
         } while (!kPlain && (tile.channel += kLanes) < blocks.channel);
       }
       DVDP_UNROLL
-      for (int slot = 0; slot < ImageSlots; ++slot) row_start[slot] += row_step[slot];
+      for (int slot = 0; slot < kSlots<Kind>; ++slot) row_start[slot] += row_step[slot];
     }
   }
 }
@@ -331,7 +370,7 @@ __attribute__((noinline)) void compute_rows(const Call& given, const Geometry& s
 template <Resampling Kind, int Levels>
 void compute_share(const Call& call, uint32_t begin, uint32_t end) {
   const Geometry geometry(call);
-  if constexpr (Levels >= 0 && kLanes > 4) {
+  if constexpr (Levels >= 0 && kLanes > 4 && Kind != Resampling::Adjoint) {
     const uint32_t plain_end = smaller(plain_rows(call, geometry), end);
     if (begin < plain_end) {
       with_variant<Kind>(call, [&](auto variant) {
@@ -351,8 +390,11 @@ void DVDP_KERNEL(const Call& call, uint32_t begin, uint32_t end) {
     constexpr Resampling Kind = decltype(kind)::value;
     constexpr int kFewest = Kind == Resampling::Pool ? 1 : 0;
     if (call.levels == kFewest) return compute_share<Kind, kFewest>(call, begin, end);
-    if constexpr (Kind == Resampling::Pool || Kind == Resampling::Halve) {
+    if constexpr (Kind != Resampling::Same && Kind != Resampling::Spread) {
       if (call.levels == kFewest + 1) return compute_share<Kind, kFewest + 1>(call, begin, end);
+      if constexpr (Kind == Resampling::Adjoint) {
+        if (call.levels == 2) return compute_share<Kind, 2>(call, begin, end);
+      }
       compute_share<Kind, -1>(call, begin, end);
     }
   });

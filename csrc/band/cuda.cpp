@@ -5,9 +5,9 @@
 
 namespace dvdp {
 
-static void launch(const Plan& plan, py::handle tensors, py::handle gains, py::handle out,
-                   py::handle second, int device, uintptr_t stream) {
-  const Call call = plan.bind(tensors, gains, out, second);
+static void launch(const Plan& plan, py::handle tensors, py::handle gains, const py::tuple& results,
+                   int device, uintptr_t stream) {
+  const Call call = plan.bind(tensors, gains, results);
   const DeviceGuard guard(device);
   with_resampling(call, [&](auto kind) {
     check(launch_kernel<decltype(kind)::value>(call, reinterpret_cast<cudaStream_t>(stream)));

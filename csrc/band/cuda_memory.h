@@ -28,6 +28,9 @@ struct Pack {
   friend DVDP_INLINE Pack clamped(const Pack& pack, float low, float high) {
     return of([&](int i) { return dvdp::clamped(pack.at[i], low, high); });
   }
+  friend DVDP_INLINE Pack passed(const Pack& grad, const Pack& pack, float low, float high) {
+    return of([&](int i) { return dvdp::passed(grad.at[i], pack.at[i], low, high); });
+  }
 };
 
 // The widest access that a run of this many bytes can be made of.

@@ -108,14 +108,10 @@ struct StridedTile : TileOrigin<KindOfTile, Real> {
   }
 
   DVDP_INLINE void store(int slot, const Block<Real>& block) const {
-    const Axes<int64_t>& stride = call.image[slot].stride;
-    const int64_t corner = offset(slot, 2);
-    with_typed_data<Real>(call.image[slot], [&](auto* data) {
-      DVDP_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        narrow(block.at[i], data[corner + i / 2 * stride.row + i % 2 * stride.column]);
-      }
-    });
+    store_squares(slot, block, 1);
+  }
+  DVDP_INLINE void store_spread(const Block<Real>& block) const {
+    store_squares(Out, block, 1 << call.levels);
   }
 
   DVDP_INLINE void store_coarse(Real value) const {
@@ -128,6 +124,22 @@ struct StridedTile : TileOrigin<KindOfTile, Real> {
     const Axes<int64_t>& stride = call.image[slot].stride;
     return this->row_offset(slot, side) + at.column * (side * stride.column) +
            at.channel * stride.channel;
+  }
+
+  DVDP_INLINE void store_squares(int slot, const Block<Real>& block, int side) const {
+    const Axes<int64_t>& stride = call.image[slot].stride;
+    const int64_t corner = offset(slot, 2 * side);
+    with_typed_data<Real>(call.image[slot], [&](auto* data) {
+      for (int row = 0; row < side; ++row) {
+        for (int column = 0; column < side; ++column) {
+          DVDP_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            narrow(block.at[i], data[corner + (row + i / 2 * side) * stride.row +
+                                     (column + i % 2 * side) * stride.column]);
+          }
+        }
+      }
+    });
   }
 
   template <int Side>  // 0 for the call's own
@@ -185,9 +197,12 @@ struct PackedTile : TileOrigin<KindOfTile, float> {
       : Origin(of, grid, thread, Columns, false) {
     if constexpr (Kind == Resampling::Spread) {
       coarse_.load(call.image[X], offset(X, 1));
-    } else if constexpr (Levels == 0) {
-      fetch(X, x_);
-      if (Kind == Resampling::Same && call.has_image(Y)) fetch(Y, y_);
+    } else if constexpr (Levels == 0 || Kind == Resampling::Adjoint) {
+      fetch(X, early_[X]);
+      DVDP_UNROLL
+      for (int slot = Y; slot < kEarly; ++slot) {
+        if (call.has_image(slot)) fetch(slot, early_[slot]);
+      }
     }
   }
 
@@ -204,14 +219,14 @@ struct PackedTile : TileOrigin<KindOfTile, float> {
   }
 
   DVDP_INLINE Block<Lanes> load(int slot) const {
-    if (slot == Y) return blocks_of(Y, y_);
+    if (slot < kEarly) return blocks_of(slot, early_[slot]);
     Row rows[2];
     fetch(slot, rows);
     return blocks_of(slot, rows);
   }
 
   DVDP_INLINE Block<Lanes> load_x() const {
-    if constexpr (Levels == 0) return blocks_of(X, x_);
+    if constexpr (Levels == 0) return blocks_of(X, early_[X]);
     constexpr int kSide = 1 << Levels;
     const Image& image = call.image[X];
     const int64_t corner = offset(X, 2 * kSide);
@@ -243,16 +258,10 @@ struct PackedTile : TileOrigin<KindOfTile, float> {
   DVDP_INLINE Lanes load_coarse() const { return coarse_.values(call.image[X].dtype); }
 
   DVDP_INLINE void store(int slot, const Block<Lanes>& block) const {
-    const Image& image = call.image[slot];
-    const int64_t corner = offset(slot, 2);
-    DVDP_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      Row::template store<true>(
-          image, corner + row * image.stride.row, Pack<2 * kBlocks>::of([&](int i) {
-            const int pixel = i / Channels;
-            return block.at[2 * row + pixel % 2].at[pixel / 2 * Channels + i % Channels];
-          }));
-    }
+    store_squares<1>(slot, block);
+  }
+  DVDP_INLINE void store_spread(const Block<Lanes>& block) const {
+    store_squares<1 << Levels>(Out, block);
   }
 
   DVDP_INLINE void store_coarse(const Lanes& values) const {
@@ -261,6 +270,32 @@ struct PackedTile : TileOrigin<KindOfTile, float> {
 
  private:
   static constexpr int kRowsAtOnce = Levels == 1 ? 2 : 1;
+  // So many images are fetched at the start, so that their loads overlap.
+  static constexpr int kEarly = Kind == Resampling::Adjoint && Levels == 0                ? Out
+                                : Kind == Resampling::Same || Kind == Resampling::Adjoint ? History
+                                                                                          : Y;
+
+  // Each value fills a square of side `Side`.
+  template <int Side>
+  DVDP_INLINE void store_squares(int slot, const Block<Lanes>& block) const {
+    const Image& image = call.image[slot];
+    const int64_t corner = offset(slot, 2 * Side);
+    DVDP_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      DVDP_NO_UNROLL
+      for (int row = half * Side; row < (half + 1) * Side; ++row) {
+        DVDP_UNROLL
+        for (int run = 0; run < Side; ++run) {
+          Row::template store<true>(
+              image, corner + row * image.stride.row + run * 2 * kBlocks,
+              Pack<2 * kBlocks>::of([&](int i) {
+                const int pixel = (run * 2 * Columns + i / Channels) / Side;
+                return block.at[2 * half + pixel % 2].at[pixel / 2 * Channels + i % Channels];
+              }));
+        }
+      }
+    }
+  }
 
   DVDP_INLINE int64_t offset(int slot, int side) const {
     return this->row_offset(slot, side) + int64_t(at.column) * (side * Channels);
@@ -285,7 +320,7 @@ struct PackedTile : TileOrigin<KindOfTile, float> {
     return block;
   }
 
-  Row x_[2], y_[2];
+  Row early_[Out][2];
   Run<kBlocks> coarse_;
 };
 
@@ -304,23 +339,28 @@ bool launch_packed(const Call& call, Launch& launch) {
     return true;
   };
   if (call.levels != Levels) return false;
+  // Spreading a gradient multiplies a tile's values, for which wider ones lack the registers.
+  constexpr bool kSpreads = Kind == Resampling::Adjoint && Levels > 0;
+  constexpr int kWideColumns = kSpreads ? 2 : 4, kRgbColumns = kSpreads ? 1 : 2;
   // Wide planar tiles spread the cost of indexing; a small call needs the threads more.
   const bool wide = call.block_count() >= kWideTileBlocks;
-  return (wide && attempt(Tag<PackedTile<Kind, Levels, 4, 1>>{})) ||
+  return (wide && attempt(Tag<PackedTile<Kind, Levels, kWideColumns, 1>>{})) ||
          attempt(Tag<PackedTile<Kind, Levels, 2, 1>>{}) ||
-         attempt(Tag<PackedTile<Kind, Levels, 2, 3>>{}) ||
+         attempt(Tag<PackedTile<Kind, Levels, kRgbColumns, 3>>{}) ||
          attempt(Tag<PackedTile<Kind, Levels, 1, 4>>{});
 }
 
 // Calls `launch` with the Tags of the fastest tile and variant that fit this call.
 template <Resampling Kind, class Launch>
 void choose_tile(const Call& call, Launch launch) {
-  if (call.image[Out].dtype == DType::Float64)
-    return launch(Tag<StridedTile<Kind, double>>{}, Tag<AnyCall>{});
+  if (call.is_wide()) return launch(Tag<StridedTile<Kind, double>>{}, Tag<AnyCall>{});
   constexpr int kFewest = Kind == Resampling::Pool ? 1 : 0;
   if (launch_packed<Kind, kFewest>(call, launch)) return;
-  if constexpr (Kind == Resampling::Pool || Kind == Resampling::Halve) {
+  if constexpr (Kind != Resampling::Same && Kind != Resampling::Spread) {
     if (launch_packed<Kind, kFewest + 1>(call, launch)) return;
+  }
+  if constexpr (Kind == Resampling::Adjoint) {
+    if (launch_packed<Kind, 2>(call, launch)) return;
   }
   with_variant<Kind>(call, [&](auto variant) { launch(Tag<StridedTile<Kind, float>>{}, variant); });
 }

@@ -42,10 +42,11 @@ class Plan {
   }
 
   // `tensors` and `gains` are the tuples of dvdp_kernels/ops/band/operands.py.
-  Call bind(py::handle tensors, py::handle gains, py::handle out, py::handle second) const {
+  Call bind(py::handle tensors, py::handle gains, const py::tuple& results) const {
     Call call = call_;
     for (int slot = X; slot < Out; ++slot) call.image[slot].data = address(item(tensors, slot));
-    call.image[Out].data = address(out.ptr()), call.image[Second].data = address(second.ptr());
+    for (int i = 0; i < int(results.size()); ++i)
+      call.image[Out + i].data = address(item(results, i));
     if (call.draws_noise) {
       const auto* words = static_cast<const uint64_t*>(address(item(tensors, Out)));
       if (key_on_host_) {
@@ -61,7 +62,7 @@ class Plan {
         Scalar& scalar = call.gain[slot][i];
         if (call.gain_stride[slot][i] >= 0) {
           scalar.data = address(value);
-        } else if (call.image[Out].dtype == DType::Float64) {
+        } else if (call.is_wide()) {
           scalar.wide = PyFloat_AS_DOUBLE(value);
         } else {
           scalar.narrow = float(PyFloat_AS_DOUBLE(value));

@@ -42,13 +42,15 @@ struct PlainCall {
 // Calls `use` with the Tag of the narrowest variant that matches.
 template <Resampling Kind, class Use>
 void with_variant(const Call& call, Use use) {
-  const auto attempt = [&](auto variant) {
+  [[maybe_unused]] const auto attempt = [&](auto variant) {
     if (!decltype(variant)::type::matches(call)) return false;
     use(variant);
     return true;
   };
-  if (attempt(Tag<PlainCall<DType::Float32, false>>{})) return;
-  if (attempt(Tag<PlainCall<DType::BFloat16, false>>{})) return;
+  if constexpr (Kind != Resampling::Adjoint) {
+    if (attempt(Tag<PlainCall<DType::Float32, false>>{})) return;
+    if (attempt(Tag<PlainCall<DType::BFloat16, false>>{})) return;
+  }
   if constexpr (Kind == Resampling::Same) {
     if (attempt(Tag<PlainCall<DType::Float32, true>>{})) return;
     if (attempt(Tag<PlainCall<DType::BFloat16, true>>{})) return;

@@ -1,4 +1,4 @@
-"""Reverse-mode derivatives. They are calls of the primitive, `run`, so they differentiate again."""
+"""Reverse-mode derivatives: calls of the primitive, which differentiate again, or its adjoint."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime import PLAIN_TYPES, is_observed
 from ...runtime.dtypes import arithmetic_dtype
+from ...runtime.torch_private import backward_is_transformed, quick_apply
 from . import reference
 from .layout import result_dtype
 from .operands import (
+    ADJOINT,
     BOUNDS,
     HISTORY,
     KEY,
@@ -19,6 +22,7 @@ from .operands import (
     Form,
     Gains,
     Results,
+    Runner,
     Tensors,
     X,
     Y,
@@ -36,6 +40,49 @@ def differentiable(run: BandSum, form: Form, tensors: Tensors, gains: Gains) -> 
         return _solver_step(run, form, tensors, gains)
     results = _LinearBandSum.apply((run, form), *tensors, *scalars(gains))
     return results if form[2] == 2 else (results, None)
+
+
+def with_fused_adjoint(run: Callable[..., Results], form: Form, tensors: Tensors) -> Runner:
+    """For eager calls with these tensors' metadata, whose gains need no gradient."""
+    wide = result_dtype(tensors) == torch.float64
+    dtypes = tuple(
+        (torch.float64 if wide else t.dtype) if t is not None and t.requires_grad else None
+        for t in tensors[:KEY]
+    )
+    route = run, form, (ADJOINT, form[1], dtypes)
+    return lambda tensors, gains: _apply_fused(*tensors, gains, route)
+
+
+class _Fused(torch.autograd.Function):
+    """One launch each way. Images are saved only to find where the estimate was clipped."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Results:
+        tensors, (gains, (run, form, ctx.adjoint)) = arguments[: KEY + 1], arguments[KEY + 1 :]
+        ctx.run, ctx.gains = run, gains
+        results: Results = run(form, tensors, gains, None)
+        # Saving the gains' tensors lets autograd notice if they change.
+        held = [v for gain in gains if gain is not None for v in gain if isinstance(v, Tensor)]
+        ctx.save_for_backward(*((None, None) if gains[BOUNDS] is None else tensors[:2]), *held)
+        ctx.set_materialize_grads(False)
+        if gains[SECOND_X] is None and results[1] is not None:
+            ctx.mark_non_differentiable(results[1])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Any, second_grad: Tensor | None) -> Any:
+        if out_grad is None:
+            if second_grad is None:
+                return (None,) * (KEY + 3)
+            out_grad = torch.zeros_like(second_grad)
+        tensors = (out_grad, second_grad, *ctx.saved_tensors[:2], None)
+        plain = type(out_grad) in PLAIN_TYPES and type(second_grad) in PLAIN_TYPES
+        if plain and not (backward_is_transformed(out_grad, second_grad) or is_observed()):
+            return *ctx.run(ctx.adjoint, tensors, ctx.gains, None), None, None, None
+        return *reference.adjoint(ctx.adjoint, tensors, ctx.gains), None, None, None
+
+
+_apply_fused = quick_apply(_Fused)
 
 
 def _solver_step(run: BandSum, form: Form, tensors: Tensors, gains: Gains) -> Results:

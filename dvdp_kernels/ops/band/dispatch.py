@@ -14,9 +14,21 @@ from ...runtime.dtypes import arithmetic_dtype
 from ...runtime.signatures import UNDESCRIBABLE, describe, remember
 from ...runtime.torch_private import is_batched_gradient
 from . import autograd
-from .layout import empty_result, kernel_strides, result_dtype, result_format
+from .layout import kernel_strides, result_dtype, result_format, results_like
 from .noise import fresh_key
-from .operands import KEY, NOISE, Form, Gains, Results, Runner, Tensors, check_call, pairs, scalars
+from .operands import (
+    ADJOINT,
+    KEY,
+    NOISE,
+    Form,
+    Gains,
+    Results,
+    Runner,
+    Tensors,
+    check_call,
+    pairs,
+    scalars,
+)
 
 # The op takes its gains as the rows of one tensor, so that new values never recompile a graph.
 LIBRARY = torch.library.Library("dvdp_kernels", "FRAGMENT")
@@ -104,11 +116,15 @@ def _describe_scalar(value: Any) -> Any:
 
 
 def _choose_runner(form: Form, tensors: Tensors, gains: Gains, recording: bool | None) -> Runner:
-    check_call(form, tensors, gains)
+    if form[0] != ADJOINT:  # Its operands are those of a checked call, and its results' gradients.
+        check_call(form, tensors, gains)
     operands = [t for t in (*tensors, *scalars(gains)) if isinstance(t, Tensor)]
     if recording is not None and any(type(t) not in PLAIN_TYPES or t.is_meta for t in operands):
         return partial(call_op, form)
     if recording and any(t.requires_grad for t in operands):
+        learns_gains = any(isinstance(v, Tensor) and v.requires_grad for v in scalars(gains))
+        if form[0] in ("solver_step", "q_sample") and not learns_gains:
+            return autograd.with_fused_adjoint(run_eagerly, form, tensors)
         return partial(autograd.differentiable, rerun, form)
 
     backend = backends.module_for(__package__, tensors[0].device.type)
@@ -123,8 +139,7 @@ def _choose_runner(form: Form, tensors: Tensors, gains: Gains, recording: bool |
 
 
 def empty_results(form: Form, tensors: Tensors, gains: Gains) -> Results:
-    out = empty_result(form, tensors, tensors[0].device)
-    return out, (torch.empty_like(out) if form[2] == 2 else None)
+    return results_like(form, tensors, tensors[0].device)
 
 
 def _kernel_ready(tensors: Tensors, gains: Gains) -> tuple[Tensors, Gains]:

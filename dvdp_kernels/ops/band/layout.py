@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.torch_private import allocator
-from .operands import KEY, Form, Gains, Scalar, Tensors, batch_size, result_shape
+from .operands import ADJOINT, KEY, Form, Gains, Results, Scalar, Tensors, batch_size, result_shape
 
 
 def result_dtype(tensors: Tensors) -> torch.dtype:
@@ -27,9 +27,19 @@ def result_format(x: Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
-def empty_result(form: Form, tensors: Tensors, device: torch.device | str) -> Tensor:
-    shape, dtype = result_shape(form, tensors[0]), result_dtype(tensors)
-    return torch.empty(shape, dtype=dtype, device=device, memory_format=result_format(tensors[0]))
+def results_like(form: Form, tensors: Tensors, device: torch.device | str) -> Results:
+    op, levels, results = form
+    x = tensors[0]
+
+    def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=device, memory_format=result_format(x))
+
+    if op == ADJOINT:
+        *leading, height, width = x.shape
+        shapes = (*leading, height << levels, width << levels), x.shape, x.shape, x.shape
+        return tuple(dtype and empty(s, dtype) for s, dtype in zip(shapes, results, strict=True))
+    out = empty(result_shape(form, x), result_dtype(tensors))
+    return out, (torch.empty_like(out) if results == 2 else None)
 
 
 class Axes(NamedTuple):
@@ -72,6 +82,7 @@ class Resampling(IntEnum):
     POOL = 1
     SPREAD = 2
     HALVE = 3
+    ADJOINT = 4
 
 
 class Image(NamedTuple):
@@ -86,21 +97,23 @@ class KernelCall(NamedTuple):
     levels: int  # by which x is finer than the blocks' pixels
     x_scale: float  # turns sums and copies of x into Dᵏx and Dᵀx
     blocks: Axes
-    images: list[Image | None]  # x, y, history, noise, out, second
+    images: list[Image | None]  # x, y, history, noise, and four results
     gain_strides: list[tuple[int, ...] | None]  # -1 for a number
-    allocate: Callable[[], Tensor]  # one result
+    allocators: list[Callable[[], Tensor] | None]  # one for each result
 
 
 def describe_call(form: Form, tensors: Tensors, gains: Gains) -> KernelCall:
-    op, levels, results = form
-    x = tensors[0]
-    out = empty_result(form, tensors, "meta")
+    op, levels, _ = form
+    x, results = tensors[0], results_like(form, tensors, "meta")
+    out = x if op == ADJOINT else results[0]
     channels_last = result_format(x) != torch.contiguous_format
     resampling, x_scale, side = Resampling.POOL if levels else Resampling.SAME, 2.0**-levels, 2
     if op == "upsample":
         resampling, x_scale = Resampling.SPREAD, 0.5
     elif op == "downsample":
         resampling, levels, side = Resampling.HALVE, levels - 1, 1
+    elif op == ADJOINT:
+        resampling = Resampling.ADJOINT
     blocks = Axes(
         batch_size(out.shape),
         math.prod(out.shape[1 + channels_last : -2]),
@@ -118,7 +131,7 @@ def describe_call(form: Form, tensors: Tensors, gains: Gains) -> KernelCall:
             return -1
         return value.stride(0) if value.numel() > 1 else 0
 
-    images = [image(t) for t in (*tensors[:KEY], out, out if results == 2 else None)]
+    images = [image(t) for t in (*tensors[:KEY], *results, None, None)[:8]]
     gain_strides = [gain and tuple(map(stride, gain)) for gain in gains]
-    allocate = allocator(out, x.device)
-    return KernelCall(resampling, levels, x_scale, blocks, images, gain_strides, allocate)
+    allocators = [None if result is None else allocator(result, x.device) for result in results]
+    return KernelCall(resampling, levels, x_scale, blocks, images, gain_strides, allocators)

@@ -27,12 +27,13 @@ def make_runner(
     images = [image and (FLOAT_DTYPES.index(image.dtype), *image.strides) for image in call.images]
     geometry = (call.resampling, call.levels, call.x_scale, call.blocks)
     launch = extension.Plan(*geometry, images, call.gain_strides, key_kind).launch
-    allocate, has_second = call.allocate, call.images[-1] is not None
+    first, second, *more = call.allocators
 
     def run(tensors: Tensors, gains: Gains) -> Results:
-        out = allocate()
-        second = allocate() if has_second else None
-        launch(tensors, gains, out, second, target, context())
-        return out, second
+        results = (first and first(), second and second())
+        if more:
+            results += tuple([allocate and allocate() for allocate in more])  # type: ignore[assignment]
+        launch(tensors, gains, results, target, context())
+        return results
 
     return run

@@ -7,7 +7,11 @@ With `X` the tensor `x` brought to the working scale, `z` the noise, and `·` a 
     out    = x_gain·X + y_gain·y + history_gain·history + noise_gain·z
 
 Absent terms drop out, and with no gain of its own `second` is `z`. The primitive is linear but
-for the clamp, and its adjoint is the same primitive.
+for the clamp, and its adjoint is a few calls of the same primitive.
+
+For `solver_step` and `q_sample`, back ends have that adjoint as one call, of the form
+`(ADJOINT, levels, dtypes)`. Its tensors are the gradients of `out` and `second`, then `x` and `y`
+if there are bounds. Its results are the gradients of those four images that have a dtype.
 """
 
 import math
@@ -24,16 +28,17 @@ Scalar: TypeAlias = float | Tensor
 Gain: TypeAlias = tuple[Scalar, Scalar]
 
 # Plain tuples, since a call at a small size costs little more than building them.
-Form: TypeAlias = tuple[str, int, int]  # op, levels of downsampling of x, number of results
+Form: TypeAlias = tuple[str, int, Any]  # op, levels of downsampling of x, number of results
 Tensors: TypeAlias = tuple[Any, ...]  # x, y, history, noise, key; None where absent
 Gains: TypeAlias = tuple[Any, ...]  # a pair or None for each of the slots below
-Results: TypeAlias = tuple[Tensor, Any]  # out, and second or None
+Results: TypeAlias = tuple[Any, ...]  # out, and second or None; the adjoint has four
 Runner: TypeAlias = Callable[[Tensors, Gains], Results]
 
 X, Y, HISTORY, NOISE, KEY = range(5)
 # The first four gains have the positions of their tensors.
 SECOND_X, SECOND_OTHER, BOUNDS = range(4, 7)
 GAIN_SLOTS = 7
+ADJOINT = "adjoint"
 # Kernels number the 2×2 blocks in 31 bits. Offsets in memory are 64-bit.
 MAX_ELEMENTS = 2**33 - 1
 MAX_LEVELS = 15

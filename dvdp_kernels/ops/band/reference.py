@@ -9,7 +9,22 @@ from torch import Tensor
 from ...runtime.dtypes import arithmetic_dtype
 from .layout import result_dtype, result_format
 from .noise import normal
-from .operands import BOUNDS, KEY, SECOND_OTHER, SECOND_X, Form, Gains, Results, Runner, Tensors
+from .operands import (
+    ADJOINT,
+    BOUNDS,
+    HISTORY,
+    KEY,
+    NOISE,
+    SECOND_OTHER,
+    SECOND_X,
+    Form,
+    Gains,
+    Results,
+    Runner,
+    Tensors,
+    X,
+    Y,
+)
 
 
 def prepare(form: Form, tensors: Tensors, gains: Gains) -> Runner:
@@ -22,8 +37,9 @@ def prepare(form: Form, tensors: Tensors, gains: Gains) -> Runner:
 
     @torch.no_grad()
     def run(tensors: Tensors, gains: Gains) -> Results:
-        out, second = evaluate(form, tensors, gains, dtype)
-        return laid_out(out), laid_out(second)
+        if form[0] == ADJOINT:
+            return tuple(map(laid_out, adjoint(form, tensors, gains)))
+        return tuple(map(laid_out, evaluate(form, tensors, gains, dtype)))
 
     return run
 
@@ -52,6 +68,32 @@ def evaluate(form: Form, tensors: Tensors, gains: Gains, dtype: torch.dtype) -> 
         if operand is not None:
             out = out + _apply(gain, operand)
     return out.to(dtype), (second.to(dtype) if results == 2 else None)
+
+
+def adjoint(form: Form, tensors: Tensors, gains: Gains) -> Results:
+    _, levels, dtypes = form
+    wide = arithmetic_dtype(tensors[0].dtype)
+    grad, second, x, y = (t if t is None else t.to(wide) for t in tensors[:KEY])
+    estimates = gains[Y] is not None
+
+    def total(*terms: tuple[Any, Tensor | None]) -> Any:
+        return sum(_apply(gain, t) for gain, t in terms if gain is not None and t is not None)
+
+    if estimates:
+        second = total((gains[Y], grad)) + (0 if second is None else second)
+    if gains[BOUNDS] is not None:
+        estimate = total((gains[SECOND_X], x), (gains[SECOND_OTHER], y))
+        second = second * (clamp(estimate, gains[BOUNDS]) == estimate)
+    terms = (
+        [(gains[X], grad), (gains[SECOND_X], second)],
+        [(gains[SECOND_OTHER], second)],
+        [(gains[HISTORY], grad)],
+        [(gains[NOISE], grad), (gains[SECOND_OTHER], None if estimates else second)],
+    )
+    grads = [dtype and total(*own) for dtype, own in zip(dtypes, terms, strict=True)]
+    for _ in range(levels if dtypes[X] else 0):
+        grads[X] = resample("upsample", 0, grads[X])
+    return tuple(dtype and g.to(dtype) for dtype, g in zip(dtypes, grads, strict=True))
 
 
 def resample(op: str, levels: int, x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .layout import KernelCall, Resampling, describe_call, result_dtype
 from .operands import KEY, Form, Gains, Results, Runner, Tensors, scalars
-from .triton_kernels import INTERPRETED, band_sum
+from .triton_kernels import INTERPRETED, band_adjoint, band_sum
 
 WARPS = 4
 BYTES_PER_ROW = 16
@@ -23,7 +23,7 @@ def prepare(form: Form, tensors: Tensors, gains: Gains) -> Runner:
     shared_tiles = -(-math.prod(call.blocks) // constants["TILE"])
     grid = (constants["SAMPLE_TILES"] * call.blocks.sample or shared_tiles, 1, 1)
     fixed = (call.blocks.sample, *constants.values())
-    has_second = call.images[-1] is not None
+    kernel = band_adjoint if call.resampling == Resampling.ADJOINT else band_sum
     moves_key = tensors[KEY] is not None and tensors[KEY].device != device
     tensor_gains = [at for at, stride in enumerate(constants["GAIN_STRIDES"]) if stride >= 0]
     # Triton's own look-up costs more than a small kernel. Only alignment can vary between calls.
@@ -33,8 +33,7 @@ def prepare(form: Form, tensors: Tensors, gains: Gains) -> Runner:
         if not INTERPRETED and torch.cuda.current_device() != device.index:
             with torch.cuda.device(device):
                 return run(tensors, gains)
-        out = call.allocate()
-        second = call.allocate() if has_second else None
+        results = tuple([allocate and allocate() for allocate in call.allocators])
         if moves_key:
             tensors = (*tensors[:KEY], _sent(tensors[KEY].tolist(), torch.int64, device))
         values = scalars(gains)
@@ -45,14 +44,14 @@ def prepare(form: Form, tensors: Tensors, gains: Gains) -> Runner:
         if not all(operand.untyped_storage().data_ptr() for operand in operands):
             raise ValueError("a tensor's storage has been freed")
         aligned = tuple([operand.data_ptr() % 16 == 0 for operand in operands])
-        arguments = (*tensors, out, second, tuple(values), *fixed)
+        arguments = (*tensors, *results, tuple(values), *fixed)
         if aligned in launchers:
             launchers[aligned](*arguments)
         else:
-            compiled = band_sum[grid](*arguments, num_warps=WARPS)
+            compiled = kernel[grid](*arguments, num_warps=WARPS)
             if not INTERPRETED:
                 launchers[aligned] = compiled[grid]
-        return out, second
+        return results
 
     return run
 

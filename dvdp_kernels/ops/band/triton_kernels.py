@@ -72,17 +72,28 @@ def _load_block(image, first, samples, GRID: tl.constexpr, STRIDES: tl.constexpr
 
 @triton.jit
 def _store_block(image, block, first, samples, GRID: tl.constexpr, STRIDES: tl.constexpr,
-                 TILE: tl.constexpr, WHOLE_ROWS: tl.constexpr):  # fmt: skip
-    offset, mask = _locate(first, samples, GRID, STRIDES, TILE, 2, 2 if WHOLE_ROWS else 1)
+                 TILE: tl.constexpr, POOL: tl.constexpr, WHOLE_ROWS: tl.constexpr):  # fmt: skip
+    """Each corner fills a square of side POOL."""
+    RUN: tl.constexpr = 2 * POOL if WHOLE_ROWS else 1
+    CHANNELS: tl.constexpr = GRID[3]
+    offset, mask = _locate(first, samples, GRID, STRIDES, TILE, 2 * POOL, RUN)
     for half in tl.static_range(2):
-        start = image + offset + half * STRIDES[2]
+        start = image + offset + half * POOL * STRIDES[2]
         left, right = block[2 * half], block[2 * half + 1]
         if WHOLE_ROWS:
-            pixels = tl.join(left, right).reshape(TILE // GRID[3], GRID[3], 2)
-            tl.store(start, pixels.permute(0, 2, 1).reshape(2 * TILE), mask)
+            pixels = tl.join(left, right).reshape(TILE // CHANNELS, CHANNELS, 2).permute(0, 2, 1)
+            if POOL > 1:
+                pixels = pixels[:, :, None, :].broadcast_to(TILE // CHANNELS, 2, POOL, CHANNELS)
+            for row in tl.static_range(POOL):
+                tl.store(start + row * STRIDES[2], pixels.reshape(RUN * TILE), mask)
         else:
-            tl.store(start, left, mask)
-            tl.store(start + STRIDES[3], right, mask)
+            for _ in range(POOL):
+                pixel = start
+                for _ in range(POOL):
+                    tl.store(pixel, left, mask)
+                    tl.store(pixel + POOL * STRIDES[3], right, mask)
+                    pixel += STRIDES[3]
+                start += STRIDES[2]
 
 
 @triton.jit
@@ -155,6 +166,22 @@ def _clamped(x, low, high):
     return result
 
 
+@triton.jit
+def _take_tile(samples, GRID: tl.constexpr, TILE: tl.constexpr, SAMPLE_TILES: tl.constexpr,
+               INDEX: tl.constexpr):  # fmt: skip
+    """This program's first block, its blocks' sample, and the sample before which they end."""
+    SAMPLE_BLOCKS: tl.constexpr = GRID[0] * GRID[1] * GRID[2] * GRID[3]
+    program = tl.program_id(0).to(INDEX)
+    if SAMPLE_TILES:
+        # Within one sample the gains are scalars, which need no exchange between threads.
+        sample = program // SAMPLE_TILES
+        first, samples = sample * SAMPLE_BLOCKS + program % SAMPLE_TILES * TILE, sample + 1
+    else:
+        first = program * TILE
+        sample = tl.minimum((first + tl.arange(0, TILE)) // SAMPLE_BLOCKS, samples - 1)
+    return first, sample, samples
+
+
 @triton.jit(do_not_specialize=["samples"])
 def band_sum(x, y, history, noise, key, out, second, gains, samples,
              RESAMPLING: tl.constexpr, POOL: tl.constexpr, X_SCALE: tl.constexpr,
@@ -165,15 +192,7 @@ def band_sum(x, y, history, noise, key, out, second, gains, samples,
 
     SAMPLE_TILES is the number of tiles in a sample, or 0 where small samples share tiles.
     """
-    SAMPLE_BLOCKS: tl.constexpr = GRID[0] * GRID[1] * GRID[2] * GRID[3]
-    program = tl.program_id(0).to(INDEX)
-    if SAMPLE_TILES:
-        # Within one sample the gains are scalars, which need no exchange between threads.
-        sample = program // SAMPLE_TILES
-        first, samples = sample * SAMPLE_BLOCKS + program % SAMPLE_TILES * TILE, sample + 1
-    else:
-        first = program * TILE
-        sample = tl.minimum((first + tl.arange(0, TILE)) // SAMPLE_BLOCKS, samples - 1)
+    first, sample, samples = _take_tile(samples, GRID, TILE, SAMPLE_TILES, INDEX)
     index = first + tl.arange(0, TILE)
     if RESAMPLING == SPREAD:
         offset, mask = _locate(first, samples, GRID, STRIDES[X], TILE, 1, 1)
@@ -215,6 +234,55 @@ def band_sum(x, y, history, noise, key, out, second, gains, samples,
                 history, first, samples, GRID, STRIDES[HISTORY], TILE, 1, WHOLE_ROWS, REAL
             )
             total = _add(total, _scaled(past, gains, HISTORY, sample, GAIN_STRIDES))
-        _store_block(out, total, first, samples, GRID, STRIDES[OUT], TILE, WHOLE_ROWS)
+        _store_block(out, total, first, samples, GRID, STRIDES[OUT], TILE, 1, WHOLE_ROWS)
         if second is not None:
-            _store_block(second, other, first, samples, GRID, STRIDES[OUT], TILE, WHOLE_ROWS)
+            _store_block(second, other, first, samples, GRID, STRIDES[OUT], TILE, 1, WHOLE_ROWS)
+
+
+@triton.jit(do_not_specialize=["samples"])
+def band_adjoint(out_grad, second_grad, x, y, key, x_grad, y_grad, history_grad, noise_grad, gains,
+                 samples, RESAMPLING: tl.constexpr, POOL: tl.constexpr, X_SCALE: tl.constexpr,
+                 GRID: tl.constexpr, STRIDES: tl.constexpr, GAIN_STRIDES: tl.constexpr,
+                 KEY_STRIDE: tl.constexpr, TILE: tl.constexpr, SAMPLE_TILES: tl.constexpr,
+                 WHOLE_ROWS: tl.constexpr, INDEX: tl.constexpr, REAL: tl.constexpr):  # fmt: skip
+    """Takes the constants of `band_sum`. STRIDES follows the order of the images here."""
+    first, sample, samples = _take_tile(samples, GRID, TILE, SAMPLE_TILES, INDEX)
+    grad = _load_block(out_grad, first, samples, GRID, STRIDES[0], TILE, 1, WHOLE_ROWS, REAL)
+    zero = tl.zeros_like(grad[0])
+    second = (zero, zero, zero, zero)
+    if second_grad is not None:
+        second = _load_block(
+            second_grad, first, samples, GRID, STRIDES[1], TILE, 1, WHOLE_ROWS, REAL
+        )
+    if gains[2 * Y] is not None:
+        second = _add(second, _scaled(grad, gains, Y, sample, GAIN_STRIDES))
+    if gains[2 * BOUNDS] is not None:
+        source = _load_block(x, first, samples, GRID, STRIDES[2], TILE, 1, WHOLE_ROWS, REAL)
+        other = _load_block(y, first, samples, GRID, STRIDES[3], TILE, 1, WHOLE_ROWS, REAL)
+        other = _scaled(other, gains, SECOND_OTHER, sample, GAIN_STRIDES)
+        estimate = _add(other, _scaled(source, gains, SECOND_X, sample, GAIN_STRIDES))
+        low = _scalar(gains, 2 * BOUNDS, sample, GAIN_STRIDES)
+        high = _scalar(gains, 2 * BOUNDS + 1, sample, GAIN_STRIDES)
+        passed = ()
+        for corner in tl.static_range(4):
+            inside = (estimate[corner] >= low) & (estimate[corner] <= high)
+            passed += (tl.where(inside, second[corner], 0.0),)
+        second = passed
+
+    if x_grad is not None:
+        total = _scaled(grad, gains, X, sample, GAIN_STRIDES)
+        if gains[2 * SECOND_X] is not None:
+            total = _add(total, _scaled(second, gains, SECOND_X, sample, GAIN_STRIDES))
+        total = _times(total, X_SCALE)
+        _store_block(x_grad, total, first, samples, GRID, STRIDES[4], TILE, POOL, WHOLE_ROWS)
+    if y_grad is not None:
+        total = _scaled(second, gains, SECOND_OTHER, sample, GAIN_STRIDES)
+        _store_block(y_grad, total, first, samples, GRID, STRIDES[5], TILE, 1, WHOLE_ROWS)
+    if history_grad is not None:
+        total = _scaled(grad, gains, HISTORY, sample, GAIN_STRIDES)
+        _store_block(history_grad, total, first, samples, GRID, STRIDES[6], TILE, 1, WHOLE_ROWS)
+    if noise_grad is not None:
+        total = _scaled(grad, gains, NOISE, sample, GAIN_STRIDES)
+        if gains[2 * Y] is None and gains[2 * SECOND_OTHER] is not None:
+            total = _add(total, _scaled(second, gains, SECOND_OTHER, sample, GAIN_STRIDES))
+        _store_block(noise_grad, total, first, samples, GRID, STRIDES[7], TILE, 1, WHOLE_ROWS)

@@ -1,5 +1,7 @@
 """Derivatives of the band ops, against finite differences and the dense matrices' own."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -7,6 +9,7 @@ from torch.autograd import forward_ad
 import dense
 import dvdp_kernels as dk
 from dense import CALLS, MAIN_CALLS, assert_matches, operands, to_dense
+from dvdp_kernels.ops.band import dispatch
 
 # One block per sample: finite differences cost a call for each element.
 SMALL = {"leading": (2, 1), "rows": 1, "columns": 1, "dtype": torch.float64}
@@ -93,6 +96,79 @@ def test_torch_func(native_device, name, source):
         ]
 
     assert_close(transformed(ours, inputs), transformed(theirs, to_dense(inputs)))
+
+
+FUSED = [name for name in CALLS if name.startswith(("solver", "q_"))]
+
+
+def image_gradients(function, inputs, wanted=(0, 1, 2, 4), order=1):
+    """With fixed gains, and by the kernels at the first order."""
+    inputs = [t.detach().requires_grad_(i in wanted) for i, t in enumerate(inputs)]
+    images, loss = [inputs[i] for i in wanted], loss_of(function)(*inputs)
+    for _ in range(order):
+        grads = torch.autograd.grad(loss, images, create_graph=order > 1, materialize_grads=True)
+        loss = sum(grad.square().sum() for grad in grads)
+    return grads
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_the_fused_adjoint_matches_the_matrices(kernel_device, name):
+    cases = [
+        (3, 4, False, (0, 1, 2, 4)),
+        (3, 5, True, (0,)),
+        (4, 2, True, (0, 1)),
+        (19, 1, True, (0,)),
+    ]
+    for channels, columns, channels_last, wanted in cases:
+        sizes = {"leading": (2, channels), "rows": 2, "columns": columns, "dtype": torch.float32}
+        ours, theirs, inputs = differentiable(name, "key", kernel_device, **sizes)
+        if 4 in wanted and name.startswith(("solver", "q_target")):
+            ours, theirs, inputs = differentiable(name, "noise", kernel_device, **sizes)
+        if channels_last:
+            inputs = [
+                t.to(memory_format=torch.channels_last) if t.dim() == 4 else t for t in inputs
+            ]
+        expected = image_gradients(theirs, to_dense(inputs), wanted)
+        assert_close(image_gradients(ours, inputs, wanted), expected)
+
+
+@pytest.mark.parametrize("name", ["solver", "q_target"])
+def test_the_fused_adjoint_differentiates_again_and_batches(native_device, name):
+    ours, theirs, inputs = differentiable(name, "noise", native_device, **SMALL)
+    expected = image_gradients(theirs, to_dense(inputs), order=2)
+    assert_close(image_gradients(ours, inputs, order=2), expected)
+    x, y, h, table, z = inputs
+    images = [image.requires_grad_() for image in (x, y, h, z)]
+    assert torch.autograd.gradcheck(
+        lambda x, y, h, z: ours(x, y, h, table, z), images, check_batched_grad=True, fast_mode=True
+    )
+
+
+@pytest.mark.parametrize("name", ["solver", "q_sample2", "q_target"])
+def test_backward_is_one_launch_with_no_torch_op(name, monkeypatch):
+    x, y, h, _, _ = operands(CALLS[name], (2, 3), 2, 2, torch.float32)
+    inputs = [x.requires_grad_(), y.bfloat16().requires_grad_(), h.requires_grad_()]
+    results = CALLS[name].run(*inputs, [(0.5, 0.25)] * 6, key=dk.noise_key(0))
+    results = [result for result in results if result.requires_grad]
+    upstream = [torch.ones_like(result) for result in results]
+    run = partial(torch.autograd.grad, results, inputs, upstream, True, allow_unused=True)
+    run()
+    launches = []
+    for signature, runner in list(dispatch._runners.items()):
+        counted = lambda *arguments, runner=runner: launches.append(1) or runner(*arguments)  # noqa: E731
+        monkeypatch.setitem(dispatch._runners, signature, counted)
+    with torch.profiler.profile() as profile:
+        run()
+    assert len(launches) == 1
+    assert not [event.name for event in profile.events() if event.name.startswith("aten::")]
+
+
+def test_a_gain_that_changes_before_backward_is_noticed():
+    x, gain = torch.randn(2, 4, 4, requires_grad=True), torch.ones(2)
+    out, _ = dk.q_sample(x, 1, (gain, 1.0), (0.5, 0.5))
+    gain += 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        out.sum().backward()
 
 
 def test_vmap_over_keys_and_its_randomness_flag(native_device):

@@ -36,9 +36,9 @@ def test_cuda_kernels_do_not_spill(extension):
 
 def test_cuda_kernels_move_aligned_images_128_bits_at_a_time(extension):
     entries = cuobjdump("-ptx", extension).split(".entry ")[1:]
-    # Same-size kernels, with four planar blocks or one block of four channels to a thread.
-    aligned = [e for e in entries if re.match(r"\w*ResamplingE0ELi0E(Li4ELi1|Li1ELi4)E", e)]
-    assert len(aligned) == 10
+    # Same-size kernels and their adjoints, with four planar blocks or one of four channels each.
+    aligned = [e for e in entries if re.match(r"\w*ResamplingE[04]ELi0E(Li4ELi1|Li1ELi4)E", e)]
+    assert len(aligned) == 12
     for ptx in aligned:
         assert set(access_bits(ptx, "st")) == {128}
         # Gains and keys are read without `.nc`.
@@ -52,13 +52,16 @@ def compile_triton(capability, cases):
     from dvdp_kernels.runtime import backends
 
     backends.device_types = lambda name: ("cpu",)
-    compiled = compile_instead_of_launching(capability, backend.band_sum)
-    for name, dtype, channels in cases:
+    compiled = compile_instead_of_launching(capability, backend.band_sum, backend.band_adjoint)
+    for name, dtype, channels, *backward in cases:
         x, y, h, _, _ = operands(CALLS[name], (4, channels or 3), 8, 16, getattr(torch, dtype))
         if channels:
             x, y, h = (image.contiguous(memory_format=torch.channels_last) for image in (x, y, h))
         with dk.use_backend("triton"):
-            CALLS[name].run(x, y, h, [(0.5, 0.25)] * 6, key=dk.noise_key(0))
+            images = [image.requires_grad_(bool(backward)) for image in (x, y, h)]
+            out = CALLS[name].run(*images, [(0.5, 0.25)] * 6, key=dk.noise_key(0))[0]
+            if backward:
+                out.backward(torch.empty_like(out))
         ptx = compiled[-1].asm["ptx"]
         yield resource_usage(compiled[-1])[1], access_bits(ptx, "ld"), access_bits(ptx, "st")
 
@@ -67,6 +70,11 @@ def compile_triton(capability, cases):
 def test_triton_kernels(capability, dtype):
     aligned = [("reverse_noise", dtype, 0), ("reverse_noise", dtype, 4), ("solver", dtype, 0)]
     others = [(name, dtype, 3) for name in MAIN_CALLS] + [("down4", "float64", 0)]
+    others += [
+        ("q_sample3", dtype, 3, True),
+        ("solver", dtype, 0, True),
+        ("q_target", dtype, 0, True),
+    ]
     command = [sys.executable, __file__, json.dumps([capability, aligned + others])]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     reports = json.loads(output)
@@ -74,6 +82,9 @@ def test_triton_kernels(capability, dtype):
     for _, loads, stores in reports[: len(aligned)]:
         assert set(stores) == {128}
         assert [bits for bits in loads if bits != 128] == [64, 64]  # the key
+    for _, loads, stores in reports[-2:]:  # the backward passes
+        assert set(stores) == {128}
+        assert min(loads) >= 64
 
 
 if __name__ == "__main__":
