@@ -23,8 +23,9 @@ from common.machine import describe_machine
 ROOT = Path(__file__).parent.parent
 PAGE, RESULTS = ROOT / "docs" / "group_norm.md", ROOT / "bench" / "results"
 GROUPS = 32
-SHAPES = [(1, 256, 8, 8), (32, 256, 16, 16), (32, 128, 32, 32), (2, 128, 256, 256)]
+SHAPES = [(1, 256, 8, 8), (1, 320, 64, 64), (32, 128, 32, 32)]
 DTYPES = ("bfloat16", "float32")
+LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 
 
 def plain(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -48,25 +49,26 @@ def microseconds(function: Callable[..., Tensor], inputs: list[Tensor], backward
     for _ in range(3):
         run()
     timer = Timer("run()", globals={"run": run}, num_threads=torch.get_num_threads())
-    return round(1e6 * timer.blocked_autorange(min_run_time=0.5).median, 1)
+    return round(1e6 * timer.blocked_autorange(min_run_time=0.2).median, 1)
 
 
-def measure(shape: tuple[int, ...], dtype: str, device: str) -> list[dict[str, Any]]:
-    """The baselines may take either layout, and their tables in the image's dtype."""
+def measure(
+    shape: tuple[int, ...], layout: str, dtype: str, device: str, compiled: bool
+) -> list[dict[str, Any]]:
     draw = partial(torch.randn, device=device, dtype=getattr(torch, dtype))
-    x = draw(shape).to(memory_format=torch.channels_last)
-    tables = [*draw(2, shape[1]), *draw(2, *shape[:2])]
+    x = draw(shape).to(memory_format=LAYOUTS[layout])
+    inputs = [x, *draw(2, shape[1]), *draw(2, *shape[:2])]
     torch.compiler.reset()
-    compiled = torch.compile(plain, dynamic=False)
-    contenders = {
-        "ours": (fused, [x, *(tensor.float() for tensor in tables)]),
-        "eager": (plain, [x, *tables]),
-        "eager, contiguous": (plain, [x.contiguous(), *tables]),
-        "compiled": (compiled, [x, *tables]),
-        "compiled, contiguous": (compiled, [x.contiguous(), *tables]),
+    contenders: dict[str, Any] = {
+        "ours": (fused, inputs),
+        "eager": (plain, inputs),
+        "ours alone": (lambda x, *affine: dk.group_norm(x, GROUPS, *affine), inputs[:3]),
+        "eager alone": (lambda x, *affine: F.group_norm(x, GROUPS, *affine), inputs[:3]),
     }
+    if compiled:
+        contenders["compiled"] = torch.compile(plain, dynamic=False), inputs
     return [
-        {"shape": shape, "dtype": dtype, "backward": backward}
+        {"shape": shape, "layout": layout, "dtype": dtype, "backward": backward}
         | {"us": {name: microseconds(*call, backward) for name, call in contenders.items()}}
         for backward in (False, True)
     ]
@@ -76,13 +78,13 @@ def write_tables(page: Path) -> None:
     for path in sorted(RESULTS.glob("group_norm-*.json")):
         report, cells = json.loads(path.read_text()), {}
         for row in report["rows"]:
-            ours = row["us"].pop("ours")
-            label = "×".join(map(str, row["shape"])), row["dtype"]
-            cells.setdefault(label, []).extend(
-                (f"{ours:,.0f}", f"{min(row['us'].values()) / ours:.1f}×")
-            )
-        machine = report["machine"]
-        header = ("shape", "dtype", "forward, µs", "speed-up", "with backward, µs", "speed-up")
+            us, label = row["us"], ("×".join(map(str, row["shape"])), row["layout"], row["dtype"])
+            gains = f"{min(us['eager'], us.get('compiled', us['eager'])) / us['ours']:.1f}×"
+            alone = f"{us['eager alone'] / us['ours alone']:.1f}×"
+            cells.setdefault(label, []).extend((f"{us['ours']:,.0f}", gains, alone))
+        baseline = "eager and compiled" if "compiled" in report["rows"][0]["us"] else "eager"
+        machine, ratios = report["machine"], (f"over {baseline}", "norm alone")
+        header = ("shape", "layout", "dtype", "forward, µs", *ratios, "with backward, µs", *ratios)
         body = table(header, [(*label, *values) for label, values in cells.items()])
         fill(page, path.stem, hardware_of(machine), f"{setup_of(machine)}:\n\n{body}")
 
@@ -90,10 +92,16 @@ def write_tables(page: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("name", help="of the hardware")
-    path = RESULTS / f"group_norm-{parser.parse_args().name}.json"
+    parser.add_argument("--compile", action="store_true", help="time torch.compile too")
+    arguments = parser.parse_args()
+    path = RESULTS / f"group_norm-{arguments.name}.json"
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    rows = [row for case in product(SHAPES, DTYPES) for row in measure(*case, device)]
-    path.write_text(json.dumps({"format": 1, "machine": describe_machine(), "rows": rows}) + "\n")
+    rows = [
+        row
+        for case in product(SHAPES, LAYOUTS, DTYPES)
+        for row in measure(*case, device, arguments.compile)
+    ]
+    path.write_text(json.dumps({"format": 2, "machine": describe_machine(), "rows": rows}) + "\n")
     write_tables(PAGE)
 
 
