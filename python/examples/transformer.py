@@ -1,6 +1,6 @@
-"""Train a small class-conditional diffusion transformer on handwritten digits.
+"""Train a small class-conditional diffusion transformer on digits, with flow matching.
 
-    python python/examples/transformer.py --steps 3000 --out digits.png
+    python python/examples/transformer.py --out digits.png
 
 `Process` asks only that the network take any size. Here a smaller stage is a shorter sequence: 4,
 16 and 64 tokens. Needs the `demo` extra for the digits.
@@ -78,14 +78,14 @@ class DiffusionTransformer(nn.Module):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a diffusion transformer on digits.")
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=2500)
     parser.add_argument("--out", default="digits.png")
     args = parser.parse_args()
 
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     images, classes = (tensor.to(device) for tensor in load_digits())
-    process = dvdp.Process(turning_points=(300, 600), prediction="v")
+    process = dvdp.Process(turning_points=(550, 800), noise_schedule="flow")
     model = DiffusionTransformer(classes=10).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, args.steps)
