@@ -9,21 +9,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import dvdp_kernels as dk
-from dvdp.diffusion import loop, noise_schedules, provenance, solvers, weighting
+from dvdp.diffusion import editing, inversion, loop, noise_schedules, provenance, solvers, weighting
 from dvdp.diffusion.conditioning import Unconditional, at_stage, drop_conditioning
 from dvdp.diffusion.denoiser import (
     Model,
-    device_of,
-    first_weight,
     predict,
     reduction_of,
     take_rows,
 )
 from dvdp.diffusion.predictions import PREDICTIONS, target_gains
-from dvdp.diffusion.schedule import TIMESTEPS, Schedule, Table, as_integers, check_choice
+from dvdp.diffusion.schedule import TIMESTEPS, Schedule, Table, check_choice
+from dvdp.diffusion.trajectory import Seed, Trajectory
 from dvdp.diffusion.wrappers import Prepared, layers_of, null_label_of
 from dvdp_kernels import runtime
 
@@ -39,8 +38,6 @@ _PARAMETERS = {
     "loss_weight": {("snr_gamma",): ("min_snr",), ("sigmoid_bias",): ("sigmoid",)},
     "time_distribution": {("time_mean", "time_std"): ("logit_normal", "lognormal")},
 }
-
-Seed = int | torch.Generator | Sequence[int] | Sequence[torch.Generator]
 
 
 @dataclass
@@ -341,32 +338,75 @@ class Process:
         """Images of the final `shape`, clipped to [-1, 1] unless the model learnt latents.
 
         Image `i` depends only on `seed` and `first + i`. `steps` is the number of network calls
-        (50, or 1000 for "ddpm"), or their falling times. `noise` replaces the starting noise.
+        (50, or 1000 for "ddpm"), or their falling times. `noise` replaces the starting noise,
+        and if it has the final shape, that of the transitions too.
         """
-        shape = as_integers("shape", shape)
-        self.check_shape(shape, reduction_of(model))
-        self.check_network(model)
-        unlabelled = isinstance(model, nn.Module) and all(x is None for x in conditioning.values())
-        if unlabelled and provenance.lacks_null_label(model):
-            raise ValueError("this network was trained without label_dropout, so it needs labels")
-        clip = self.clips(model) if clip is None else clip
-        moves = self.plan(sampler, steps, grid=grid, eta=eta, variance=variance, clip=clip)
-        key = dk.noise_key(torch.default_generator if seed is None else seed, first=first)
-        if key.dim() == 2 and len(key) != shape[0]:
-            raise ValueError(f"seed has {len(key)} entries for {shape[0]} images")
+        options = {"sampler": sampler, "steps": steps, "seed": seed, "first": first, "clip": clip}
+        options |= {"eta": eta, "grid": grid, "variance": variance, "noise": noise}
+        options |= {"device": device, "callback": callback}
+        path = Trajectory(self, model, shape, None, **options, **conditioning)  # type: ignore[arg-type]
+        return path.run(path.noise(self.stages - 1), path.plan)
 
-        like = first_weight(model)
-        if like is None:
-            like = torch.empty(0) if noise is None else noise
-        device = device_of(model, like) if device is None else torch.device(device)
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        if noise is None:
-            *batch, height, width = self.stage_shape(shape, self.stages - 1)
-            blocks = (*batch, height + height % 2, width + width % 2)
-            u = loop.pure_noise(blocks, key, device, dtype)[..., :height, :width].contiguous()
-        else:
-            u = self._stage_noise(noise.to(device, dtype), shape, self.stages - 1)
-        return loop.run(model, u, moves, key, conditioning, callback)
+    @torch.no_grad()
+    def edit(
+        self,
+        model: Model,
+        images: Tensor,
+        *,
+        strength: float = 1.0,
+        mask: Tensor | None = None,
+        repeats: int | None = None,
+        **sampling: Any,
+    ) -> Tensor:
+        """`images`, diffused to the time `1000·strength` and sampled from there.
+
+        `mask` is 1 where to paint, and other pixels come back exactly. With one, each step is
+        made `repeats` times. `sampling` holds the options and conditioning of `sample`.
+        """
+        self._check_own_images(images, mask if strength == 1 else None)
+        if mask is not None:
+            sampling = editing.with_defaults(sampling)
+        elif repeats is not None:
+            raise ValueError("repeats fit the painted part to the rest, so they need a mask")
+        repeats = editing.checked_repeats(
+            editing.INPAINTING_REPEATS if repeats is None else repeats
+        )
+        path = Trajectory(self, model, images.shape, images, **sampling)
+        return editing.edit(path, images, strength, mask, repeats)
+
+    @torch.no_grad()
+    def upscale(
+        self, model: Model, images: Tensor, levels: int = 1, *, repeats: int = 3, **sampling: Any
+    ) -> Tensor:
+        """Images with 2**`levels` times the sides, which average down to `images`."""
+        self._check_own_images(images)
+        if not (isinstance(levels, int) and 1 <= levels <= editing.MOST_LEVELS):
+            raise ValueError(f"levels must be from 1 to {editing.MOST_LEVELS}, got {levels}")
+        shape = (*images.shape[:-2], *(side << levels for side in images.shape[-2:]))
+        path = Trajectory(self, model, shape, images, **editing.with_defaults(sampling))
+        return editing.upscale(path, images, levels, editing.checked_repeats(repeats))
+
+    @torch.no_grad()
+    def invert(
+        self,
+        model: Model,
+        images: Tensor,
+        *,
+        steps: int | Sequence[float] = solvers.DEFAULT_STEPS,
+        repeats: int = 3,
+        **sampling: Any,
+    ) -> Tensor:
+        """The noise from which `sample(noise=…, sampler="ddim")` gives `images` back.
+
+        That call needs the same `steps`, `grid`, `clip` and conditioning. Each step is undone
+        in `repeats` network calls, and more of them undo it more exactly.
+        """
+        self._check_own_images(images)
+        if fixed := sampling.keys() & {"sampler", "eta", "variance", "noise", "seed", "first"}:
+            raise ValueError(f"inversion is DDIM without noise, so it takes no {min(fixed)}")
+        options = {"sampler": "ddim", "steps": steps, "seed": 0}
+        path = Trajectory(self, model, images.shape, images, **options, **sampling)  # type: ignore[arg-type]
+        return inversion.invert(path, images, editing.checked_repeats(repeats))
 
     def _settings(self) -> tuple[Any, ...]:
         """Those that matter: without turning points, nothing fades or adapts."""
@@ -398,10 +438,21 @@ class Process:
         bounds = (0, *self.turning_points, TIMESTEPS)
         return bounds[stage] + 1, bounds[stage + 1]
 
+    def _check_own_images(self, images: Tensor, mask: Any = None) -> None:
+        """Those that a user brings to edit, which may be smaller than any that we sample."""
+        _check_dtype(images)
+        if images.dim() < 3 or not images.numel():
+            raise ValueError(f"expected a batch of images, got the shape {tuple(images.shape)}")
+        if mask is not None:
+            images = images.masked_fill(
+                editing.painted_pixels(mask, images.shape).to(images.device), 0
+            )
+        if not images.isfinite().all():
+            raise ValueError("the images hold NaN or infinite values")
+        provenance.measure(images, may_wait=True)
+
     def _check_images(self, images: Tensor, reduction: int = 1) -> None:
-        if not isinstance(images, Tensor) or not images.is_floating_point():
-            found = images.dtype if isinstance(images, Tensor) else type(images).__name__
-            raise TypeError(f"images must be a floating-point tensor in [-1, 1], got {found}")
+        _check_dtype(images)
         self.check_shape(images.shape, reduction)
         if not len(images):
             raise ValueError("images is an empty batch")
@@ -497,6 +548,12 @@ class Process:
         if stage < self.stages - 1:
             return dk.subspace_update(output - target, weight).square()
         return ((output - target) * weight[0].view(-1, *(1,) * (output.dim() - 1))).square()  # type: ignore[no-any-return]
+
+
+def _check_dtype(images: Tensor) -> None:
+    if not isinstance(images, Tensor) or not images.is_floating_point():
+        found = images.dtype if isinstance(images, Tensor) else type(images).__name__
+        raise TypeError(f"images must be a floating-point tensor in [-1, 1], got {found}")
 
 
 def _dropout_rate(

@@ -63,7 +63,7 @@ def are_pixels(extremes: Extremes | None) -> bool | None:
     # Latents have both signs, and long tails.
     if (_UNSIGNED_PEAK if low >= 0 else _SIGNED_PEAK) < peak < math.inf:
         raise ValueError(
-            f"the training images have values from {low:.4g} to {high:.4g}: scale pixels to "
+            f"the images have values from {low:.4g} to {high:.4g}: scale pixels to "
             "[-1, 1], as images / 127.5 - 1 does for bytes, and latents to about unit variance"
         )
     return not peak > _PIXEL_PEAK
