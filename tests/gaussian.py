@@ -1,12 +1,14 @@
 """Dense float64 matrices for the process, and Gaussian images, whose denoiser is known exactly."""
 
 import math
+from functools import cache
 
 import torch
 
 SIDE = 8
 
 
+@cache
 def down_matrix(side, levels=1):
     """Dᵏ on flattened square images."""
     cell = 2**levels
@@ -84,15 +86,17 @@ def exact_denoiser(process, covariance, mean=0.0):
     """The posterior mean of the process's target, for images from N(mean, covariance)."""
     mean = torch.full((SIDE**2,), mean, dtype=torch.float64)
 
-    def model(u, timesteps):
-        stage = (SIDE // u.shape[-1]).bit_length() - 1
-        t = time_of(process, timesteps[0])
+    @cache
+    def affine(stage, t):
         a, b = marginal(process, stage, t)
         whitened = torch.linalg.inv(a @ covariance @ a.T + b @ b)
-        centred = u.flatten(1).double() - a @ mean
-        image, eps = mean + centred @ (whitened @ a @ covariance), centred @ (whitened @ b)
-        out = target_of(process, stage, t, image, eps)
-        return out.view(u.shape).to(u.dtype)
+        slope = target_of(process, stage, t, whitened @ a @ covariance, whitened @ b)
+        return slope, target_of(process, stage, t, mean, 0 * b[0]) - a @ mean @ slope
+
+    def model(u, timesteps):
+        stage = (SIDE // u.shape[-1]).bit_length() - 1
+        slope, offset = affine(stage, time_of(process, timesteps[0]))
+        return offset.addmm(u.flatten(1).double(), slope).view(u.shape).to(u.dtype)
 
     return model
 

@@ -37,6 +37,7 @@ def encode(captions: list[str]) -> Tensor:
 
 def captioned_digits() -> TensorDataset:
     images, classes = load_digits()
+    images = nn.functional.avg_pool2d(images, 2)
     images[1::2] *= -1
     captions = [f"{COLORS[i % 2]} {NAMES[digit]}" for i, digit in enumerate(classes.tolist())]
     return TensorDataset(images, encode(captions))
@@ -68,19 +69,19 @@ def train(accelerator: Accelerator, unet: nn.Module, scheduler: DVDPScheduler, s
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Fine-tune a text-to-image model of digits.")
-    parser.add_argument("--steps", type=int, default=800, help="of training, and of fine-tuning")
+    parser.add_argument("--steps", type=int, default=1000, help="of training, and of fine-tuning")
     parser.add_argument("--out", type=Path, default=Path("digits-pipeline"))
     args = parser.parse_args()
 
     accelerator = Accelerator()
     set_seed(0, device_specific=True)
     unet = UNet2DConditionModel(
-        sample_size=32,
+        sample_size=16,
         in_channels=1,
         out_channels=1,
-        block_out_channels=(8, 16, 32),
-        down_block_types=("DownBlock2D", "DownBlock2D", "CrossAttnDownBlock2D"),
-        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D", "UpBlock2D"),
+        block_out_channels=(16, 32),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
         layers_per_block=1,
         norm_num_groups=4,
         cross_attention_dim=32,
@@ -96,7 +97,7 @@ def main() -> None:
     ).config
     train(accelerator, unet, DVDPScheduler.from_config(config), args.steps)
 
-    scheduler = DVDPScheduler.from_config(config, turning_points=(400,), sampler="dpm++sde")  # DVDP
+    scheduler = DVDPScheduler.from_config(config, turning_points=(500,), sampler="dpm++sde")  # DVDP
     train(accelerator, unet, scheduler, args.steps)
 
     if accelerator.is_main_process:

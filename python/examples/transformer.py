@@ -78,16 +78,16 @@ class DiffusionTransformer(nn.Module):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a diffusion transformer on digits.")
-    parser.add_argument("--steps", type=int, default=2500)
+    parser.add_argument("--steps", type=int, default=4000)
     parser.add_argument("--out", default="digits.png")
     args = parser.parse_args()
 
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     images, classes = (tensor.to(device) for tensor in load_digits())
-    process = dvdp.Process(turning_points=(550, 800), noise_schedule="flow")
+    process = dvdp.Process((350, 650), noise_schedule="flow", time_distribution="logit_normal")
     model = DiffusionTransformer(classes=10).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.95))
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, args.steps)
 
     for _ in trange(args.steps):
@@ -95,6 +95,7 @@ def main() -> None:
         loss = process.loss(model, images[batch], labels=classes[batch])
         optimizer.zero_grad()
         loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         decay.step()
 

@@ -13,6 +13,7 @@ def test_the_demo_draws_both_pictures_and_runs_again(tmp_path, capsys):
     assert f"running on the {dk.backend_for('cpu')} backend" in capsys.readouterr().out
     assert Image.open(tmp_path / "digits.png").size == (1014, 606)
     assert Image.open(tmp_path / "growth.png").size == (1014, 96)
+    assert Image.open(tmp_path / "completed.png").size == (1014, 300)
     (tmp_path / "run/notes.txt").write_text("mine")
     before = contents(tmp_path)
     for refused in ("--minutes=-1", "--minutes=nan", "--steps=0", "--device=abacus"):

@@ -10,7 +10,7 @@ SHAPE = (3, 2, 8, 16)
 
 
 def rand(*shape, seed=0):
-    return torch.rand(shape, generator=torch.Generator().manual_seed(seed))
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed)).double()
 
 
 def prompted(u, t, text, extra=None, hint=None):
@@ -67,7 +67,7 @@ def test_guidance_extrapolates_from_an_unconditional_input(negative, calls):
 
 def test_an_unconditional_image_follows_the_stages_too():
     text, hint, blank = rand(3, 5, 4), rand(*SHAPE), rand(*SHAPE, seed=1)
-    options = {"steps": 4, "seed": 0, "text": text, "clip": False}
+    options = {"steps": 4, "noise": rand(*SHAPE), "seed": 0, "text": text, "clip": False}
     process = Process(prediction="x0")
     found = process.sample(Guided(prompted, 2, {"hint": blank}), SHAPE, hint=hint, **options)
     assert_close(found, process.sample(prompted, SHAPE, hint=2 * hint - blank, **options))
@@ -85,7 +85,7 @@ def test_guidance_applies_only_in_its_interval_and_costs_nothing_outside():
         return prompted(u, t, scale * text)
 
     guided, process = Guided(model, 3, {"text": 0}, interval=(299, 599)), Process(prediction="v")
-    options = {"steps": [1000, 600, 300, 100], "seed": 0, "text": text}
+    options = {"steps": [1000, 600, 300, 100], "noise": rand(*SHAPE), "seed": 0, "text": text}
     assert_close(*(process.sample(m, SHAPE, **options) for m in (guided, by_hand)))
     assert sizes == {999: 3, 599: 6, 299: 6, 99: 3}
     u, t = rand(*SHAPE), torch.tensor([298, 400, 600])

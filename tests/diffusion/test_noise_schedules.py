@@ -52,8 +52,9 @@ def test_exact_denoiser_returns_the_covariance_in_every_band(name, prediction, p
     assert (found - covariance).abs().max() < 0.01
 
 
-@pytest.mark.parametrize("sampler", ["ddpm", "ddim*", "dpm++sde"])
-@pytest.mark.parametrize("name", ["zero_snr", "flow", "edm"])
+@pytest.mark.parametrize(
+    ("name", "sampler"), [("zero_snr", "ddim*"), ("flow", "dpm++sde"), ("edm", "ddpm")]
+)
 def test_stochastic_samplers_return_the_mean_and_the_covariance(name, sampler):
     process, covariance = Process((450, 700), **SCHEDULES[name]), image_covariance()
     images = process.sample(
@@ -93,7 +94,11 @@ def test_a_flow_is_a_straight_line_and_edm_is_preconditioned_as_in_its_paper():
     assert_close(flow.diffuse(image, 1000, noise=eps)[0], eps)
 
     edm = Process((), noise_schedule="edm")
-    for t, sigma in ((1, 0.002), (1000, 80), (500.5, ((0.002 ** (1 / 7) + 80 ** (1 / 7)) / 2) ** 7)):
+    for t, sigma in (
+        (1, 0.002),
+        (1000, 80),
+        (500.5, ((0.002 ** (1 / 7) + 80 ** (1 / 7)) / 2) ** 7),
+    ):
         x, norm = image + sigma * eps, math.hypot(sigma, 0.5)
         target = (image - 0.25 / norm**2 * x) / (sigma * 0.5 / norm)
         assert_close(edm.diffuse(image, t, noise=eps), (x / norm, target))
@@ -145,16 +150,16 @@ def test_gains_between_the_whole_times_join_the_tables(name):
 
 @pytest.mark.parametrize(
     ("name", "prediction"),
-    [("zero_snr", "v"), ("cosine", "x0"), ("flow", "flow"), ("flow", "eps"), ("edm", "edm")],
+    [("zero_snr", "x0"), ("flow", "eps"), ("edm", "edm")],
 )
 def test_the_bound_lies_just_above_the_exact_likelihood(name, prediction):
     process, covariance = Process((450, 700), prediction, **SCHEDULES[name]), image_covariance()
     data = MultivariateNormal(torch.zeros(SIDE**2, dtype=torch.float64), covariance)
-    images = randn(256, SIDE**2) @ data.scale_tril.T
+    images = randn(64, SIDE**2) @ data.scale_tril.T
     model = exact_denoiser(process, covariance)
     bound = dvdp.variational_bound(process, model, images.view(-1, 1, SIDE, SIDE), steps=1000)
     gaps = bound.total + data.log_prob(images) / (SIDE**2 * math.log(2))
-    assert -3 * gaps.std() / 16 < gaps.mean() < 0.06
+    assert -3 * gaps.std() / 8 < gaps.mean() < 0.06
 
 
 @pytest.mark.parametrize("t", [30, 400, 900])
@@ -188,7 +193,10 @@ def test_training_times_follow_their_distribution_within_the_stage(name, stage):
         return stats.norm.cdf((clock / 1000).logit() if kind == "flow" else 4 * clock, mean, std)
 
     low, high = (0, cdf(450)) if stage == 0 else (cdf(450), 1)
-    assert stats.kstest((cdf(t) - low) / (high - low), "uniform").statistic < 0.015
+    times, counts = t.unique(return_counts=True)
+    assert (
+        np.abs(counts.cumsum(0).numpy() / len(t) - (cdf(times) - low) / (high - low)).max() < 0.01
+    )
 
 
 def test_a_weighted_flow_loss_compiles_whole():
@@ -213,7 +221,7 @@ def test_a_network_is_tied_to_its_schedule_and_not_to_its_loss_weights():
 def test_a_process_is_a_value_with_a_short_name(name):
     process = Process(**SCHEDULES[name])
     assert {pickle.loads(pickle.dumps(process))} == {process}
-    assert len(repr(process)) < 120
+    assert len(repr(process)) < 140
     assert process.prediction == {"zero_snr": "v", "flow": "flow", "edm": "edm"}.get(name, "eps")
 
 

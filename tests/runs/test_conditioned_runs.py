@@ -101,8 +101,6 @@ def test_new_conditioning_starts_without_effect_and_is_exported(kind, tmp_path):
     pipeline = export(new, tmp_path / "pipeline")
     again = dvdp.load_run(tmp_path / "pipeline", device="cpu")
     assert torch.equal(again.sample(2, **given), new.sample(2, **given))
-    if model:
-        return
     rows = {name: value[None] for name, value in given.items()}
     one, other = (
         pipeline(1, conditioning=c, generator=tiny_diffusers.seeded(), output_type="pt").images

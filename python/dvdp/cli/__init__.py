@@ -164,6 +164,69 @@ def _sample(options: dict[str, Any]) -> None:
         generate(run, outputs, ranks, numbers, options.pop("batch_size", run.batch_size), **options)
 
 
+def _editing_options(parser: argparse.ArgumentParser, out: str) -> Any:
+    parser.usage = "%(prog)s RUN IMAGES... [--out DIR] [options]"
+    add = parser.add_argument
+    add("run", metavar="RUN", help=_MODEL_HELP)
+    add("images", metavar="IMAGES", type=Path, nargs="+", help="image files, or folders of them")
+    add("--out", metavar="DIR", type=Path, default=Path(out), help=f"default {out}")
+    add("--overwrite", action="store_true", default=False, help="replace earlier results")
+    add("--fit", action="store_true", default=False, help="scale and crop images of another size")
+    add(
+        "--class",
+        dest="labels",
+        metavar="NAME",
+        action="append",
+        help="the images' class; may be repeated, and they take turns (default: none)",
+    )
+    _sampler_options(parser)
+    return add
+
+
+def _edit_options(parser: argparse.ArgumentParser) -> None:
+    add = _editing_options(parser, "edited")
+    add("--strength", metavar="X", type=float, help="from 0 (no change) to 1 (default with a mask)")
+    add(
+        "--mask",
+        metavar="FILE",
+        type=Path,
+        default=None,
+        help="white or transparent where to paint; or a folder of masks, named as the images",
+    )
+    add("--invert-mask", action="store_true", default=False, help="paint the other pixels")
+    add("--repeats", metavar="N", type=_CALL_COUNT, help="of each step, with a mask (default 5)")
+
+
+def _upscale_options(parser: argparse.ArgumentParser) -> None:
+    add = _editing_options(parser, "upscaled")
+    add("--levels", metavar="N", type=int, default=None, help="doublings (default: by the size)")
+    add("--repeats", metavar="N", type=_CALL_COUNT, help="of each step (default 1)")
+
+
+def _editing_job(options: dict[str, Any]) -> Any:
+    from dvdp.cli.edit import Job, image_files
+    from dvdp.runs.run import load_run
+
+    _spacing_as_grid(options)
+    files = image_files(options.pop("images"))
+    run = load_run(options.pop("run"), device=options.pop("device"), ema=options.pop("ema", True))
+    return Job(run, files, *map(options.pop, ("out", "overwrite", "fit")))
+
+
+def _edit(options: dict[str, Any]) -> None:
+    if not options["mask"] and options["invert_mask"]:
+        raise ValueError("--invert-mask needs --mask")
+    if not options["mask"] and "strength" not in options:
+        raise ValueError(
+            "say how much to change with --strength, such as 0.5, or where with --mask"
+        )
+    _editing_job(options).edit(**options)
+
+
+def _upscale(options: dict[str, Any]) -> None:
+    _editing_job(options).upscale(**options)
+
+
 def _eval_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s SAMPLES REFERENCE [options]"
     add = parser.add_argument
@@ -286,6 +349,8 @@ def _parser() -> argparse.ArgumentParser:
         ("plan", _plan, _plan_options, "choose turning points for your images and network"),
         ("train", _train, _train_options, "train on your images; unset options follow the preset"),
         ("sample", _sample, _sample_options, "draw images from a run"),
+        ("edit", _edit, _edit_options, "change your images, or paint over a masked part"),
+        ("upscale", _upscale, _upscale_options, "add detail to small images"),
         ("eval", _eval, _eval_options, "score a run or its samples against real images"),
         ("export", _export, _export_options, "save a run as a diffusers pipeline, or as one file"),
         ("demo", _demo, _demo_options, "train on handwritten digits for a few minutes"),

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 import dvdp_kernels as dk
@@ -46,10 +47,18 @@ def _growth(run: Run) -> Image.Image:
     return to_grid(np.stack(chosen), len(chosen))
 
 
+def _completed(run: Run, images: np.ndarray, labels: np.ndarray) -> Image.Image:
+    """One digit of each class, the same without its lower half, and as the model completes it."""
+    digits = torch.from_numpy(images[np.unique(labels, return_index=True)[1], None]) / 127.5 - 1
+    erased = torch.arange(32)[:, None] >= 16
+    whole = run.edit(digits, mask=erased, labels=range(10), steps=30, repeats=3)
+    return to_grid(to_bytes(torch.cat([digits, digits.masked_fill(erased, 0), whole.cpu()])), 10)
+
+
 def demo(out: Path, minutes: float, steps: int, device: str | None) -> None:
     """Training ends after `steps` or `minutes`, so a slower machine draws rougher digits."""
     start, folder = time.monotonic(), RunFolder(out / "run")
-    paths = {name: out / f"{name}.png" for name in ("digits", "growth")}
+    paths = {name: out / f"{name}.png" for name in ("digits", "growth", "completed")}
     data = out / "digits.npz"
     if not (out / _MARKER).exists():
         for path in (*paths.values(), data, folder.path):
@@ -76,8 +85,9 @@ def demo(out: Path, minutes: float, steps: int, device: str | None) -> None:
 
     run = train(data, folder.path, **settings)
     samples = run.sample(60, guidance=2.0)
-    for name, picture in (("digits", to_grid(to_bytes(samples), 10)), ("growth", _growth(run))):
+    pictures = to_grid(to_bytes(samples), 10), _growth(run), _completed(run, images, labels)
+    for name, picture in zip(paths, pictures, strict=True):
         size = (picture.width * _ZOOM, picture.height * _ZOOM)
         save_picture(picture.resize(size, Image.Resampling.NEAREST), paths[name])
     print(f"trained {run.step:,} steps and sampled in {time.monotonic() - start:.0f} s")
-    print(f"digits: {paths['digits']}\ngrowth: {paths['growth']}")
+    print("\n".join(f"{name}: {path}" for name, path in paths.items()))

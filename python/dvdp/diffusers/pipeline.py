@@ -1,9 +1,11 @@
 """A diffusers pipeline that takes the final size, any conditioning and an optional VAE."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, Optional
 
+import numpy as np
 import torch
 from diffusers import (
     DDPMScheduler,
@@ -13,21 +15,31 @@ from diffusers import (
     SchedulerMixin,
 )
 from diffusers.utils.torch_utils import randn_tensor
-from torch import Tensor
+from PIL import Image
+from torch import Tensor, nn
 
 from dvdp.common.config import MOST_AT_ONCE
+from dvdp.data.image_input import Picture
+from dvdp.data.masks import painted_in
+from dvdp.data.ranges import USUAL
 from dvdp.diffusers.scheduler import DVDPScheduler, Generators, height_and_width
 from dvdp.diffusers.unet import DVDPUNet
 from dvdp.diffusion import provenance
 from dvdp.diffusion.conditioning import Conditioning, Unconditional
-from dvdp.diffusion.denoiser import Model, evaluating, predict, reduction_of
+from dvdp.diffusion.denoiser import Model, evaluating, reduction_of
+from dvdp.diffusion.editing import painted_pixels
 from dvdp.diffusion.guidance import Guided
+from dvdp.diffusion.loop import SamplingState, watcher
 from dvdp.diffusion.sampled import Denoiser
 from dvdp.diffusion.schedule import check_choice
 from dvdp.diffusion.solvers import DEFAULT_STEPS
+from dvdp.diffusion.wrappers import Wrapper
+from dvdp.fusion import fuse
+from dvdp.runs import editing
 from dvdp.runs import latents as latent_space
 from dvdp.runs.class_names import ClassNames, listed
 from dvdp.runs.diffusers_configs import LatentScaling
+from dvdp.runs.diffusers_unet import DiffusersUNet
 from dvdp.runs.sample_limits import check_count, check_room
 from dvdp_kernels.runtime import is_hooked
 
@@ -71,6 +83,9 @@ class DVDPPipeline(DiffusionPipeline):
         pipeline: DVDPPipeline = super().from_pretrained(*arguments, **options)
         if pipeline.vae is not None and "vae" not in options:
             latent_space.restore_scaling(pipeline.vae)
+        for name in {"unet", "vae"} - options.keys():  # Those that we are given may be shared.
+            with suppress(TypeError):  # It is missing, or of a kind that has no fused layers.
+                fuse(getattr(pipeline, name))
         if not {"unet", "scheduler"} & options.keys():
             scheduler = _ours(pipeline.scheduler)
             pixels = pipeline.vae is None and scheduler.config.clip_sample
@@ -121,14 +136,11 @@ class DVDPPipeline(DiffusionPipeline):
             batch_size, class_labels, guidance_scale, conditioning, unconditional, guidance_interval
         )
 
-        shape = (batch_size, self.unet.config.in_channels, *self._final_size(height, width))
+        shape = (batch_size, self._channels, *self._final_size(height, width))
         scheduler = _ours(self.scheduler)
         scheduler.process.check_shape(shape, reduction_of(self.unet))
         scheduler.process.check_network(self.unet)
-        clip = self.vae is None and scheduler.clips(self.unet)
-        scheduler = scheduler.with_options(sample_size=shape[2:], clip_sample=clip)
-        steps = num_inference_steps
-        scheduler.set_timesteps(self.config.num_inference_steps if steps is None else steps)
+        scheduler = self._planned(num_inference_steps, sample_size=shape[2:])
 
         device, start = self._execution_device, scheduler.start_shape(shape)
         check_room(shape, device)
@@ -152,6 +164,98 @@ class DVDPPipeline(DiffusionPipeline):
                 sample = scheduler.step(output, t, sample, generator, return_dict=False)[0]
         return self._output(sample, output_type, return_dict)
 
+    @torch.no_grad()
+    def edit(
+        self, image: Any, strength: float = 1.0, mask_image: Any = None, **options: Any
+    ) -> Any:
+        """`Process.edit`, for PIL images or a tensor in [0, 1]. A mask is white where to paint.
+
+        `options` are those of `__call__` but for sizes and `latents`, or else of `Process.edit`.
+        """
+        output = self._output_options(options)
+        images = self._read(image)
+        painted = mask = None
+        if mask_image is not None:
+            painted = mask = painted_pixels(_batch_of(mask_image), images.shape)
+            if self.vae is not None:
+                mask = editing.latent_mask(painted, reduction_of(self.vae))
+        edited = self._job("edit", images, options, strength=strength, mask=mask)
+        return self._output(edited, *output, lambda x: editing.pasted(x, images, painted, strength))
+
+    @torch.no_grad()
+    def upscale(self, image: Any, levels: int = 1, **options: Any) -> Any:
+        """`Process.upscale`, with the arguments of `edit`."""
+        if self.vae is not None:
+            raise ValueError(editing.NO_LATENT_UPSCALING)
+        output = self._output_options(options)
+        return self._output(
+            self._job("upscale", self._read(image), options, levels=levels), *output
+        )
+
+    @torch.no_grad()
+    def invert(self, image: Any, num_inference_steps: int | None = None, **options: Any) -> Tensor:
+        """The `latents` from which this pipeline gives `image`. Its sampler must be "ddim"."""
+        scheduler = self._planned(num_inference_steps)
+        steps = scheduler.plan.invertible_times()
+        return self._job("invert", self._read(image), options, steps=steps)
+
+    @property
+    def _channels(self) -> int:
+        config = self.unet.config
+        return config.get("out_channels") or config.in_channels  # type: ignore[no-any-return]
+
+    def _planned(self, steps: int | None, **options: Any) -> DVDPScheduler:
+        """A scheduler for one call, so that calls do not disturb one another."""
+        scheduler = _ours(self.scheduler)
+        clip = self.vae is None and scheduler.clips(self.unet)
+        scheduler = scheduler.with_options(clip_sample=clip, **options)
+        scheduler.set_timesteps(self.config.num_inference_steps if steps is None else steps)
+        return scheduler
+
+    def _read(self, image: Any) -> Tensor:
+        """A batch in [-1, 1]."""
+        channels = self._channels if self.vae is None else self.vae.config.in_channels
+        if pictures := _pictures(image):
+            if len({picture.size for picture in pictures}) > 1:
+                raise ValueError("the images must have one size")
+            rows = [x.as_floats((channels, *x.size), USUAL[x.depth]) for x in pictures]
+            return torch.from_numpy(np.stack(rows))
+        if not (
+            isinstance(image, Tensor) and image.dim() in (3, 4) and image.shape[-3] == channels
+        ):
+            raise ValueError(
+                f"image must be PIL images, or a tensor of shape (N, {channels}, H, W)"
+            )
+        if not (image.is_floating_point() and 0 <= image.min() <= image.max() <= 1):
+            raise ValueError("a tensor of images must hold floats in [0, 1], as in diffusers")
+        return image.reshape(-1, *image.shape[-3:]).float() * 2 - 1
+
+    def _job(self, name: str, images: Tensor, options: dict[str, Any], **own: Any) -> Tensor:
+        """A method of the process, on the images or their latents."""
+        names = inspect.signature(self._conditioned).parameters.keys() & options.keys()
+        model, given = self._conditioned(len(images), **{n: options.pop(n) for n in names})
+        images, scheduler = images.to(self._execution_device), _ours(self.scheduler)
+        if self.vae is not None:
+            self._final_size(*images.shape[2:])
+            images = latent_space.encode(self.vae, images)[:, 0].float()
+        own["clip"] = self.vae is None and scheduler.clips(self.unet)
+        if name != "invert":
+            own["steps"] = options.pop("num_inference_steps", None) or DEFAULT_STEPS
+            own["seed"] = options.pop("generator", None)
+        with self.progress_bar(total=1) as bar:
+
+            def advance(state: SamplingState) -> None:
+                bar.total = state.steps
+                bar.update(state.step - bar.n)
+
+            own |= {"device": images.device, "callback": watcher(advance)}
+            return getattr(scheduler.process, name)(model, images, **own | options, **given)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def _output_options(options: dict[str, Any]) -> tuple[str, bool]:
+        check_choice("output_type", kind := options.pop("output_type", "pil"), OUTPUT_TYPES)
+        return kind, options.pop("return_dict", True)
+
     def _conditioned(
         self,
         count: int,
@@ -162,7 +266,10 @@ class DVDPPipeline(DiffusionPipeline):
         guidance_interval: tuple[float, float] | None = None,
     ) -> tuple[Model, Conditioning]:
         """The model to call for `count` images, and its keywords."""
-        model: Model = _Conditional(self.unet, self.config.null_label)
+        model: Any = (
+            DiffusersUNet(self.unet) if not isinstance(self.unet, DVDPUNet) else _Hooked(self.unet)
+        )
+        model.null_label = self.config.null_label
         # The inner UNet has a fast path, but offloading hooks sit on its wrapper.
         if type(self.unet) is DVDPUNet and not is_hooked(self.unet):
             model = self.unet.unet
@@ -187,8 +294,8 @@ class DVDPPipeline(DiffusionPipeline):
             value = value.to(self._execution_device, dtype)
             return value.expand(count, *value.shape[1:]) if value.shape[:1] == (1,) else value
 
-        classes = None if labels is None else torch.tensor(labels)
-        return model, placed({"labels": classes, **(conditioning or {})})
+        classes = {} if labels is None else {"labels": torch.tensor(labels)}
+        return model, placed(classes | (conditioning or {}))
 
     def _final_size(self, height: int | None, width: int | None) -> tuple[int, ...]:
         """The size at which the process ends: of the images, or of their latents."""
@@ -219,11 +326,17 @@ class DVDPPipeline(DiffusionPipeline):
         classes = ClassNames([names.get(place) for place in range(count)], "pipeline")
         return [null_label if label is None else classes.place_of(label) for label in chosen]
 
-    def _output(self, u: Tensor, output_type: str, return_dict: bool) -> Any:
+    def _output(
+        self,
+        u: Tensor,
+        output_type: str,
+        return_dict: bool,
+        finish: Callable[[Tensor], Tensor] = Tensor.float,
+    ) -> Any:
         images: Any = u
         if output_type != "latent":
             images = u if self.vae is None else latent_space.decode(self.vae, u)
-            images = (images.float() / 2 + 0.5).clamp(0, 1)
+            images = (finish(images.float()) / 2 + 0.5).clamp(0, 1)
         if output_type in ("np", "pil"):
             images = images.permute(0, 2, 3, 1).cpu().numpy()
         if output_type == "pil":
@@ -247,14 +360,25 @@ def _ours(scheduler: SchedulerMixin) -> DVDPScheduler:
     return DVDPScheduler.from_config(config)  # type: ignore[no-any-return]
 
 
-class _Conditional:
-    """A diffusers UNet, called as `Guided` calls a model."""
+class _Hooked(nn.Module, Wrapper):
+    """A `DVDPUNet`, called through its own `forward`."""
 
-    def __init__(self, unet: ModelMixin, null_label: int | None) -> None:
-        self.unet, self.null_label = unet, null_label
+    wraps = "unet"
 
-    def __call__(
-        self, u: Tensor, t: Tensor, labels: Tensor | None = None, **conditioning: Any
-    ) -> Tensor:
-        classes = {} if labels is None else {"class_labels": labels}
-        return predict(self.unet, u, t, classes | conditioning)
+    def __init__(self, unet: DVDPUNet) -> None:
+        super().__init__()
+        self.unet, self.reduction = unet, unet.reduction
+
+    def forward(self, u: Tensor, t: Tensor, labels: Tensor | None = None, **others: Tensor) -> Any:
+        return self.unet(u, t, labels, **others)
+
+
+def _pictures(images: Any) -> list[Picture] | None:
+    images = images if isinstance(images, list | tuple) else [images]
+    return [*map(Picture.of, images)] if all(isinstance(x, Image.Image) for x in images) else None
+
+
+def _batch_of(mask: Any) -> Any:
+    if pictures := _pictures(mask):
+        return torch.from_numpy(np.stack([np.array(painted_in(x)) for x in pictures])) > 0
+    return mask

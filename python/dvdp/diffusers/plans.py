@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,8 @@ class Plan:
             config.sampler, times, grid=config.grid, eta=eta, variance=variance, clip=clip
         )
         steps = [move for move in moves if isinstance(move, Step)]
-        stock_ddim = config.sampler == "ddim" and _follows_diffusers(process, config)
+        self._is_ddim = config.sampler == "ddim"
+        stock_ddim = self._is_ddim and _follows_diffusers(process, config)
         stock_ddim = stock_ddim and not process.schedule.base.continuous
         if stock_ddim and count:
             # DDIMScheduler strides evenly, even where its next timestep is another.
@@ -95,6 +97,15 @@ class Plan:
                 raise ValueError(f"timestep {given} is not among those of set_timesteps")
             given = nearest
         return self.steps[given]
+
+    def invertible_times(self) -> list[float]:
+        """The steps' times, if these are steps that `Process.invert` undoes."""
+        steps = list(self.steps.values())
+        if any(step.noise_gain for step in steps) or not self._is_ddim:
+            raise ValueError("inversion needs a scheduler with sampler='ddim', and no eta")
+        if self.reads_output_twice or any(a.s != b.t for a, b in pairwise(steps)):
+            raise ValueError("to invert these steps, make the scheduler with like_diffusers=False")
+        return [step.t for step in steps]
 
     def image_of(self, signal: Tensor, step: Step) -> Tensor:
         """A step's estimate of the signal, as an image of that size."""

@@ -184,7 +184,7 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
         elif num_inference_steps is not None:
             times = stock_times(self.process, self.config, num_inference_steps) or times
         self._planning = self.process, self.config, times, num_inference_steps
-        plan = Plan(*self._planning)
+        self.plan = plan = Plan(*self._planning)
         self._plans = {(0.0, False): plan}
         self._history: tuple[float, Tensor] | None = (
             None  # the time it is meant for, and the signal
@@ -307,7 +307,7 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
         end = tuple(side << self.process.stages - 1 for side in sample.shape[-2:])
         if end in chosen and not self._noise_is_a_pipelines:
             return False
-        return bool((torch.as_tensor(timestep).cpu() == self._plans[0, False].first.timestep).all())
+        return bool((torch.as_tensor(timestep).cpu() == self.plan.first.timestep).all())
 
     def _start(self, sample: Tensor, model_output: Tensor, step: Step) -> Tensor:
         """Noise of the final size gives the first state, and later the detail of each stage."""

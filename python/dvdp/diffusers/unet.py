@@ -46,10 +46,11 @@ class DVDPUNet(ModelMixin, ConfigMixin, Wrapper):
     def forward(
         self,
         sample: Tensor,
-        timestep: Tensor | int,
+        timestep: Tensor | float,
         class_labels: Tensor | None = None,
         return_dict: bool = True,
+        **conditioning: Tensor,
     ) -> UNet2DOutput | tuple[Tensor]:
         t = torch.as_tensor(timestep, device=sample.device).expand(len(sample))
-        output = self.unet(sample, t, labels=class_labels)
+        output = self.unet(sample, t, labels=class_labels, **conditioning)
         return UNet2DOutput(sample=output) if return_dict else (output,)

@@ -13,18 +13,19 @@ from dvdp.diffusion.schedule import COARSE, DETAIL, Level
 from dvdp.diffusion.solvers import Gain, Move, Step, make_step, pair
 from dvdp.diffusion.trajectory import Trajectory
 
-INPAINTING_REPEATS = 10
+INPAINTING_REPEATS = 5
 MOST_REPEATS, MOST_LEVELS = 1000, 8
 # A network trusts the known pixels no more than their noise allows. So its miss there is corrected
 # this many times over, as far as the step stays stable.
-_PULL = 5.0
+_PULL = 6.0
 _FAINT = 0.1  # With less of the detail left, its estimate is mostly magnified error.
 
 Results = tuple[Tensor, Tensor | None]
 
 
-def with_defaults(sampling: dict[str, Any]) -> dict[str, Any]:
-    return {"grid": "quadratic"} | sampling
+def with_fine_end(noise_schedule: Any, sampling: dict[str, Any]) -> dict[str, Any]:
+    """Seams and fine detail are settled at low noise, where only EDM's times crowd already."""
+    return {"grid": "uniform" if noise_schedule == "edm" else "quadratic"} | sampling
 
 
 def checked_repeats(repeats: int) -> int:
@@ -186,12 +187,14 @@ def edit(path: Trajectory, images: Tensor, strength: float, mask: Any, repeats: 
     def hold(step: Step, now: Level) -> Step:
         known, share, cuts = stages[step.stage]
         gain, then = now.signal * step.first_order_gain, process.schedule.at(step.stage, step.s)
-        pull = min(_PULL, float((then.signal / then.norm / gain).min()))
+        pull = (then.signal / then.norm / gain).clip(max=_PULL)
         if not cuts:
-            fields = _scaled(step, np.multiply(pull, step.first_order_gain))
+            fields = _scaled(step, pull * step.first_order_gain)
             return _Inpainting(**fields, known=known, known_gain=pair(pull * gain), share=share)
         seen = now.signal >= _FAINT
-        fields = _scaled(step, np.where(seen, 1 / now.signal, 1), known_gain=pair(pull * gain * seen))
+        fields = _scaled(
+            step, np.where(seen, 1 / now.signal, 1), known_gain=pair(pull.min() * gain * seen)
+        )
         return _InpaintingWithinBlocks(**fields, known=known, share=share)
 
     result = path.run(u, [*_held(path, moves, repeats, hold)])

@@ -24,6 +24,8 @@ class _Correction(Step):
         self, u: Tensor, model_out: Tensor, history: Any = None, **noise: Any
     ) -> tuple[Tensor, Tensor | None]:
         guess = super().apply(u, model_out, history, **noise)[0]
+        if not self.keep_signal:
+            return guess, None
         return guess, u.clone() if self.opens else history
 
 
@@ -49,7 +51,8 @@ def _corrections(schedule: Schedule, step: Step, repeats: int) -> list[Step]:
     )
     first = _Correction(**vars(replace(base, x_gain=pair(kept + rate))), opens=True)
     later = replace(first, x_gain=pair(kept), history_gain=pair(rate), opens=False)
-    return [first, *[later] * (repeats - 1)]
+    *others, last = first, *[later] * (repeats - 1)
+    return [*others, replace(last, keep_signal=False)]
 
 
 def invert(path: Trajectory, images: Tensor, repeats: int) -> Tensor:

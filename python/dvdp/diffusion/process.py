@@ -365,7 +365,7 @@ class Process:
         """
         self._check_own_images(images, mask if strength == 1 else None)
         if mask is not None:
-            sampling = editing.with_defaults(sampling)
+            sampling = editing.with_fine_end(self.noise_schedule, sampling)
         elif repeats is not None:
             raise ValueError("repeats fit the painted part to the rest, so they need a mask")
         repeats = editing.checked_repeats(
@@ -376,14 +376,15 @@ class Process:
 
     @torch.no_grad()
     def upscale(
-        self, model: Model, images: Tensor, levels: int = 1, *, repeats: int = 3, **sampling: Any
+        self, model: Model, images: Tensor, levels: int = 1, *, repeats: int = 1, **sampling: Any
     ) -> Tensor:
         """Images with 2**`levels` times the sides, which average down to `images`."""
         self._check_own_images(images)
         if not (isinstance(levels, int) and 1 <= levels <= editing.MOST_LEVELS):
             raise ValueError(f"levels must be from 1 to {editing.MOST_LEVELS}, got {levels}")
         shape = (*images.shape[:-2], *(side << levels for side in images.shape[-2:]))
-        path = Trajectory(self, model, shape, images, **editing.with_defaults(sampling))
+        sampling = editing.with_fine_end(self.noise_schedule, sampling)
+        path = Trajectory(self, model, shape, images, **sampling)
         return editing.upscale(path, images, levels, editing.checked_repeats(repeats))
 
     @torch.no_grad()
@@ -393,7 +394,7 @@ class Process:
         images: Tensor,
         *,
         steps: int | Sequence[float] = solvers.DEFAULT_STEPS,
-        repeats: int = 3,
+        repeats: int = 4,
         **sampling: Any,
     ) -> Tensor:
         """The noise from which `sample(noise=…, sampler="ddim")` gives `images` back.

@@ -14,7 +14,7 @@ from torch import Tensor
 from dvdp.common.config import TrainConfig, read_toml
 from dvdp.common.progress import progress_bar
 from dvdp.common.ranks import choose_device
-from dvdp.data.images import Images
+from dvdp.data.images import Images, Reading
 from dvdp.data.sources import open_images
 from dvdp.diffusion.likelihood import band_energies, discarded_nats
 from dvdp.diffusion.process import Process
@@ -61,8 +61,12 @@ def plan(
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(0)
         with TemporaryDirectory(prefix="dvdp-plan-") as scratch:
-            images = open_images(data, replace(chosen, cache_gb=0), Path(scratch, "cache"))
-            energies, shape, count = _measure_bands(images, chosen, levels, device)
+            read_as = replace(chosen, cache_gb=0)
+            if chosen.latents:  # They are encoded already.
+                size = tuple(side // vae_reduction(chosen.vae) for side in chosen.size)
+                read_as = replace(read_as, size=size, vae=None)
+            images = open_images(data, read_as, Path(scratch, "cache"), Reading(conditioning={}))
+            energies, shape, count = _measure_bands(images, read_as, levels, device)
         model = new_network(chosen, shape[0])
         check_network(model, shape[0], 0)
         operations = count_operations(model, shape, levels + 1)
@@ -147,7 +151,8 @@ def signal_to_noise(process: Process, level: int, power: float) -> Table:
     times = np.arange(1, schedule.bounds[min(level, last) + 1] + 1)
     stages = schedule.stage_at[times]
     place = stages, times, np.where(stages == level, DETAIL, COARSE)
-    return power * (schedule.signal[place] / schedule.noise[place]) ** 2
+    ratio = power * (schedule.signal[place] / schedule.noise[place]) ** 2
+    return np.where((times == TIMESTEPS) & schedule.ends_in_pure_noise, 0, ratio)
 
 
 def earliest_points(process: Process, powers: Table) -> tuple[int, ...]:

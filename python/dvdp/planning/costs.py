@@ -37,7 +37,7 @@ class StageCosts:
     conditions: str = ""
 
     def speedups(self, process: Process, config: TrainConfig) -> dict[str, float]:
-        """Over plain DDPM, at the same number of steps."""
+        """Over plain diffusion, at the same number of steps."""
         moves = process.plan(config.sampler, config.sample_steps)
         steps = [self.sampling[move.stage] for move in moves if isinstance(move, Step)]
         return {

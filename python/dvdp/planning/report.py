@@ -63,7 +63,7 @@ def describe(plan: dict[str, Any]) -> str:
             f"Signal-to-noise ratio in dB, from {plan['images']:,} images of {shape}, "
             f"with turning points {_words(plan['shown'])}:",
             _table(bands),
-            f"Speed-up over plain DDPM for a training step, and for {sampling};\n"
+            f"Speed-up over plain diffusion for a training step, and for {sampling};\n"
             f"predicted from the network's operations, and {measured}:",
             _table(rows),
             f"recommended: --turning-points {_words(plan['recommended'])}",
@@ -102,7 +102,7 @@ def save_plot(plan: dict[str, Any], path: Path) -> None:
             measured = [c["measured_speedup"][work] for c in plan["candidates"]]
             speeds.plot(places, measured, "o", color=colour, label=f"{work}, measured")
     speeds.set_xticks(range(len(names)), names)
-    speeds.set(xlabel="turning points", title="speed-up over plain DDPM")
+    speeds.set(xlabel="turning points", title="speed-up over plain diffusion")
     speeds.margins(y=0.25)  # room for the legend
     speeds.legend(loc="upper left", ncols=2, fontsize="small")
     with atomic_path(path) as draft:

@@ -20,6 +20,7 @@ from dvdp.diffusion.guidance import Guided
 from dvdp.diffusion.loop import SamplingState
 from dvdp.diffusion.process import Process
 from dvdp.diffusion.provenance import record_finished
+from dvdp.runs import editing
 from dvdp.runs.captions import TextEncoder
 from dvdp.runs.checkpoints import Description
 from dvdp.runs.class_names import ClassNames, Label, listed
@@ -89,6 +90,11 @@ class Run:
         return self.vae is None and self.process.clips(self.model)
 
     @property
+    def channels(self) -> int:
+        """Of its images, and not of their latents."""
+        return self.vae.model.config.out_channels if self.vae else self.shape[0]
+
+    @property
     def units(self) -> Units:
         """Turns samples into values like the training data's."""
         return Units.of(self.data)
@@ -136,6 +142,8 @@ class Run:
 
         def make(model: Any, rows: slice, **options: Any) -> Tensor:
             shape = (rows.stop - rows.start, *self.shape)
+            if (noise := options.get("noise")) is not None and len(noise) == count:
+                options["noise"] = noise[rows]
             return self.process.sample(model, shape, device=self.device, **options)
 
         options |= {"seed": seed, "callback": callback, "batch_size": batch_size}
@@ -148,6 +156,23 @@ class Run:
             precision=precision,
             **options,
         )
+
+    def edit(
+        self, images: Tensor, *, strength: float = 1.0, mask: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        """`Process.edit`, on images of the run's size, with the options of `sample`.
+
+        Without `labels`, the images have no class.
+        """
+        return editing.edit(self, images, strength, mask, options)
+
+    def upscale(self, images: Tensor, levels: int | None = None, **options: Any) -> Tensor:
+        """`Process.upscale`, to the run's size. `options` are as for `edit`."""
+        return editing.upscale(self, images, levels, options)
+
+    def invert(self, images: Tensor, **options: Any) -> Tensor:
+        """The noise from which `sample(len(images), noise=…, sampler="ddim")` gives `images`."""
+        return editing.invert(self, images, options)
 
     def _in_batches(
         self,
@@ -163,6 +188,7 @@ class Run:
         guidance_interval: tuple[float, float] | None = None,
         batch_size: int | None = None,
         precision: str | None = None,
+        decoded: bool = True,
         **options: Any,
     ) -> Tensor:
         """Decodes what `make(model, rows, first=, **options)` gives for each batch of `count`."""
@@ -170,8 +196,7 @@ class Run:
         check_count("count", count, 1, MOST_IMAGES)
         check_count("batch_size", batch_size, 1, MOST_AT_ONCE)
         check_count("first", first, 0, NOISE_STREAMS - count)
-        channels = self.vae.model.config.out_channels if self.vae else self.shape[0]
-        check_room((count, channels, *self.config.size), self.device)
+        check_room((count, self.channels, *self.config.size), self.device)
         dtype = PRECISIONS[choose_precision(precision, self.device)]
         inputs = self._inputs()
         given = {name: options.pop(name) for name in inputs.fields if name in options}
@@ -190,7 +215,7 @@ class Run:
             options |= {name: in_turn(v, numbers).to(self.device) for name, v in turns.items()}
             with torch.autocast(self.device.type, dtype, dtype != torch.float32):
                 images = make(model, rows, first=numbers.start, **options)
-            batches.append(self.vae.decode(images) if self.vae else images)
+            batches.append(self.vae.decode(images) if self.vae and decoded else images)
         return torch.cat(batches)
 
     def _inputs(self) -> SampleInputs:
