@@ -19,7 +19,9 @@ PIXELS = torch.from_numpy(IMAGES).permute(0, 3, 1, 2) / 127.5 - 1
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("edit")
-    return train_small(write_classes(folder / "data"), folder / "run", lr=0.01), folder / "run"
+    return train_small(
+        write_classes(folder / "data"), folder / "run", steps=4, lr=0.003
+    ), folder / "run"
 
 
 @pytest.fixture
@@ -140,7 +142,7 @@ def test_on_latents_the_kept_pixels_come_back_exactly(tmp_path):
 
     tiny_diffusers.tiny_vae().save_pretrained(tmp_path / "vae")
     images = random_images(2, 16, 16, 3)
-    run = train_small(images, tmp_path / "run", vae=tmp_path / "vae", size=16)
+    run = train_small(images, tmp_path / "run", vae=tmp_path / "vae", size=16, steps=2)
     pixels = torch.from_numpy(images).permute(0, 3, 1, 2) / 127.5 - 1
     mask = torch.from_numpy(np.tile(HOLE, (2, 2)))
     edited = run.edit(pixels, mask=mask, steps=4)
