@@ -93,7 +93,7 @@ def test_save_and_load(latent, tmp_path):
     pipeline.save_pretrained(tmp_path)
     options = {"class_labels": "rosé", "guidance_scale": 2, "num_inference_steps": None}
     loaded = DVDPPipeline.from_pretrained(tmp_path)
-    assert torch.equal(run(loaded, **options), run(pipeline, **options))
+    assert torch.equal(run(loaded, **options), run(dvdp.fuse(pipeline), **options))
 
 
 def test_a_stock_pipeline_refuses_what_ours_saved(tmp_path):

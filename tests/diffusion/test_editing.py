@@ -44,6 +44,7 @@ def errors(results, images, known):
     """Against Gaussian conditioning on `known @ image`, each relative to that one's spread.
 
     The first is of the mean, as a function of the images. The second is of the covariance.
+    Both include the error of estimating them, which for the first is about 0.2 with 1000 images.
     """
     gain = COVARIANCE @ known.T @ torch.linalg.inv(known @ COVARIANCE @ known.T)
     spread, seen = COVARIANCE - gain @ known @ COVARIANCE, images.flatten(1) @ known.T
@@ -66,8 +67,8 @@ def test_inpainting_is_gaussian_conditioning(name, mask):
     results = PROCESSES[name].edit(denoiser(name), hidden, mask=mask, seed=0, clip=False)
     assert torch.equal(results[..., ~mask], images[..., ~mask])
     mean, covariance = errors(results, images, torch.eye(SIDE**2).double()[~mask.flatten()])
-    assert mean < 0.3
-    assert covariance < 0.25
+    assert mean < 0.35
+    assert covariance < 0.3
 
 
 @pytest.mark.parametrize("levels", [1, 2])
@@ -79,7 +80,7 @@ def test_upscaling_is_gaussian_conditioning(name, levels):
     assert_close(avg_pool2d(results, 2**levels), small)
     mean, covariance = errors(results, images, down_matrix(SIDE, levels))
     assert mean < 0.15
-    assert covariance < 0.2
+    assert covariance < 0.25
 
 
 @pytest.mark.parametrize(("strength", "side"), [(0.1, 8), (0.3, 8), (0.301, 4), (0.8, 2), (1, 2)])

@@ -94,9 +94,9 @@ class Job:
 
     def _image(self, path: Path, size: tuple[int, ...]) -> Tensor:
         picture, shape = _open(path), (self.run.channels, size[0], size[1])
-        bounds = self.run.data.get("ranges", {}).get(picture.depth) or USUAL[picture.depth]
+        black, white = self.run.data.get("ranges", {}).get(picture.depth) or USUAL[picture.depth]
         try:
-            return torch.from_numpy(picture.as_floats(shape, tuple(bounds)))
+            return torch.from_numpy(picture.as_floats(shape, (black, white)))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
 

@@ -127,8 +127,10 @@ class DVDPPipeline(DiffusionPipeline):
         if batch_size is None:
             labels = None if class_labels is None else listed(class_labels)
             per_image = (labels, generator, latents, *(conditioning or {}).values())
-            lists = (x for x in per_image if isinstance(x, list) or getattr(x, "ndim", 0))
-            batch_size = max(map(len, lists), default=1)  # type: ignore[arg-type]
+            lists = (
+                x for x in per_image if isinstance(x, list) or (isinstance(x, Tensor) and x.dim())
+            )
+            batch_size = max(map(len, lists), default=1)
         check_count("batch_size", batch_size, 1, MOST_AT_ONCE)
         if isinstance(generator, list) and len(generator) not in (1, batch_size):
             raise ValueError(f"generator has {len(generator)} entries for {batch_size} images")

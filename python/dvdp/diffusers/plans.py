@@ -83,7 +83,7 @@ class Plan:
             steps = [*map(self._with_unclipped_noise, steps)]
         self.steps = {step.timestep: self._on_samples(step) for step in steps}
         self.first = next(iter(self.steps.values()))
-        self.transitions = {
+        self.transitions: dict[float, Transition] = {
             move.t: self._transition_on_samples(move)
             for move in moves
             if isinstance(move, Transition)

@@ -28,7 +28,7 @@ from dvdp_kernels import runtime
 
 LABEL_DROPOUT = 0.1
 # For a setting that is a choice, the parameters that only some of its values have.
-_PARAMETERS = {
+_PARAMETERS: dict[str, dict[tuple[str, ...], tuple[str, ...]]] = {
     "noise_schedule": {
         ("beta_start", "beta_end"): ("linear", "scaled_linear"),
         ("zero_terminal_snr",): ("linear", "scaled_linear", "cosine", "a table"),
@@ -341,10 +341,10 @@ class Process:
         (50, or 1000 for "ddpm"), or their falling times. `noise` replaces the starting noise,
         and if it has the final shape, that of the transitions too.
         """
-        options = {"sampler": sampler, "steps": steps, "seed": seed, "first": first, "clip": clip}
-        options |= {"eta": eta, "grid": grid, "variance": variance, "noise": noise}
+        options: dict[str, Any] = {"sampler": sampler, "steps": steps, "seed": seed, "first": first}
+        options |= {"clip": clip, "eta": eta, "grid": grid, "variance": variance, "noise": noise}
         options |= {"device": device, "callback": callback}
-        path = Trajectory(self, model, shape, None, **options, **conditioning)  # type: ignore[arg-type]
+        path = Trajectory(self, model, shape, None, **options, **conditioning)
         return path.run(path.noise(self.stages - 1), path.plan)
 
     @torch.no_grad()

@@ -193,7 +193,8 @@ def process_of(options: Mapping[str, Any]) -> Process:
     if (prediction_type := options.get("prediction_type")) is not None:
         check_choice("prediction_type", prediction_type, _prediction_types(kind))
         settings["prediction"] = _prediction_types(kind)[prediction_type]
-    return Process(**{"turning_points": ()} | settings)
+    settings.setdefault("turning_points", ())
+    return Process(**settings)
 
 
 def scheduler_config(process: Process) -> dict[str, Any]:
@@ -233,7 +234,7 @@ def process_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     sampling = (*_SAMPLING_FIELDS, *_SOLVER_FIELDS, *_OTHER_SOLVERS)
     _check_fields(fields, _MODEL_FIELDS, (*sampling, *_OWN_FIELDS, *_INERT))
     process = process_of(fields)
-    names = "prediction", "zero_terminal_snr", *_SCHEDULE_FIELDS
+    names = ["prediction", "zero_terminal_snr", *_SCHEDULE_FIELDS]
     names += _STAGE_FIELDS if "turning_points" in fields else ("turning_points",)
     return {name: value for name, value in asdict(process).items() if name in names}
 
