@@ -167,12 +167,12 @@ def ready(operands: Operands) -> Operands:
             tensor = tensor.to(arithmetic_dtype(dtype))
         return (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).resolve_neg()
 
-    x, residual, skip, *_, seed = operands
+    x, residual, skip, x_bias, weight, bias, scale, shift, seed = operands
     x = ready_image(x, dtype, is_planar(x))
     return Operands(
         x,
         None if residual is None else ready_image(residual, dtype, is_planar(x)),
         None if skip is None else ready_image(skip, dtype, is_planar(x)),
-        *map(table, operands.tables),
+        *(table(x_bias), table(weight), table(bias), table(scale), table(shift)),
         None if seed is None else seed.resolve_neg(),
     )
