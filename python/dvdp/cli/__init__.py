@@ -234,7 +234,7 @@ def _eval_options(parser: argparse.ArgumentParser) -> None:
     add(
         "reference",
         metavar="REFERENCE",
-        help="a folder of images, a .zip, .npy or .npz file, or an .npz of mu and sigma",
+        help="images, in any form that dvdp train takes, or an .npz of mu and sigma",
     )
     add("--json", action="store_true", help="print one JSON object")
     add(

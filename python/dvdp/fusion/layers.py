@@ -1,6 +1,5 @@
 """The layers at a fused network's two ends, and what tells a fused layer from a stock one."""
 
-import functools
 from typing import Any
 
 import torch
@@ -27,7 +26,6 @@ class LastConv2d(dk.nn.Conv2d):
         return dk.nn.Conv2d.forward(self, input).contiguous()
 
 
-@functools.cache
 def stock_class(kind: type) -> Any:
     """The class that `fuse` replaced by `kind`, or else `kind` itself."""
     while kind.__module__ in _OURS:
