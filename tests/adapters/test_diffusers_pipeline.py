@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 import dvdp
 from dvdp.diffusers import DVDPPipeline, DVDPScheduler
+from dvdp.runs.diffusers_unet import DiffusersUNet
+from graph_stand_in import stand_in
 from tiny_diffusers import STATISTICS, denoise, seeded, tiny_unet, tiny_vae
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -96,6 +98,20 @@ def test_save_and_load(latent, tmp_path):
     assert torch.equal(run(loaded, **options), run(dvdp.fuse(pipeline), **options))
 
 
+def test_a_loaded_unet_is_replayed_from_cuda_graphs(tmp_path, monkeypatch):
+    conditional(null_label=2).save_pretrained(tmp_path)
+    pipeline, options = DVDPPipeline.from_pretrained(tmp_path), {"class_labels": [0, 1]}
+    expected, calls, forward = run(pipeline, **options), [], DiffusersUNet.forward
+    monkeypatch.setattr(
+        DiffusersUNet, "forward", lambda *a, **k: calls.append(1) or forward(*a, **k)
+    )
+    with stand_in((2, 14)):
+        for _ in range(3):
+            calls.clear()
+            assert_close(run(pipeline, **options), expected, rtol=0, atol=1e-3)
+    assert not calls
+
+
 def test_a_stock_pipeline_refuses_what_ours_saved(tmp_path):
     DVDPPipeline(tiny_unet(16), DVDPScheduler()).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="DDPMPipeline starts at"):
@@ -119,6 +135,7 @@ def test_half_precision_weights():
         ({"class_labels": "rose"}, "unknown class 'rose'"),
         ({"class_labels": [0, 1], "batch_size": 3}, "2 entries for 3"),
         ({"guidance_scale": 2}, "null_label"),
+        ({"guidance_interval": (0, 500)}, "needs a guidance_scale"),
         ({"latents": torch.zeros(1, 3, 8, 8)}, r"\(1, 3, 4, 4\)"),
         ({"num_inference_steps": 2}, "between 3"),
         ({"batch_size": 10**20}, "limited to 65,536"),

@@ -15,7 +15,7 @@ from dvdp import Process
 from dvdp.diffusers import DVDPPipeline, DVDPScheduler
 from dvdp.runs.diffusers_configs import process_settings, scheduler_config
 from gaussian import SCHEDULES, SIDE, exact_denoiser, image_covariance, wavy_model
-from tiny_diffusers import seeded, tiny_vae
+from tiny_diffusers import seeded, tiny_stable_diffusion, tiny_vae
 
 STABLE = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 STABLE |= {"clip_sample": False, "set_alpha_to_one": False, "steps_offset": 1}
@@ -151,22 +151,12 @@ def test_a_config_that_0_4_0_stored_keeps_its_steps():
 
 @pytest.fixture(scope="module")
 def parts():
-    torch.manual_seed(0)
-    unet = diffusers.UNet2DConditionModel(
-        sample_size=8,
-        block_out_channels=(8, 8),
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
-        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
-        layers_per_block=1,
-        norm_num_groups=2,
-        cross_attention_dim=6,
-        attention_head_dim=2,
-    )
-    return unet.eval(), tiny_vae(shift_factor=None), torch.randn(2, 3, 6), torch.randn(2, 3, 6)
+    pytest.importorskip("transformers")
+    unet = tiny_stable_diffusion().unet.eval()
+    return unet, tiny_vae(shift_factor=None), torch.randn(2, 3, 8), torch.randn(2, 3, 8)
 
 
 def stable_diffusion(parts, scheduler, kind="StableDiffusionPipeline", **options):
-    pytest.importorskip("transformers")
     unet, vae, text, negative = parts
     pipeline = getattr(diffusers, kind)(vae, None, None, unet, scheduler, None, None, None, False)
     options = {"num_inference_steps": 4, "generator": seeded(), "output_type": "pt"} | options

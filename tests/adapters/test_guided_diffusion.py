@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from dvdp import Process
 from dvdp.guided_diffusion import DVDPDiffusion, StageSampler
-from gaussian import SIDE, exact_denoiser, image_covariance, marginal, wavy_model
+from gaussian import SIDE, exact_denoiser, image_covariance, marginal, time_of, wavy_model
 
 SHAPE = (4, 1, SIDE, SIDE)
 
@@ -63,12 +63,16 @@ def test_loops_are_the_samplers_of_the_process(loop, options, sampler, capsys):
 
 
 @pytest.mark.parametrize("prediction", ["eps", "v"])
-def test_an_exact_classifier_gives_the_conditional_model(prediction):
-    process, covariance = Process(prediction=prediction), image_covariance()
+@pytest.mark.parametrize("schedule", ["linear", "edm"])
+def test_an_exact_classifier_gives_the_conditional_model(prediction, schedule):
+    process, covariance = (
+        Process(prediction=prediction, noise_schedule=schedule),
+        image_covariance(),
+    )
 
     def cond_fn(u, timesteps):
         """The gradient of the log ratio of two Gaussians' densities, in all bands."""
-        t = int(timesteps[0]) + 1
+        t = time_of(process, timesteps[0])
         a, b = marginal(process, process.stage_of(t), t)
         narrow, wide = (torch.linalg.inv(c * a @ covariance @ a.T + b @ b) for c in (0.2, 1))
         return (u.flatten(1).double() @ (wide - narrow)).view_as(u).float()

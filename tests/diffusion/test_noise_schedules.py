@@ -202,11 +202,15 @@ def test_training_times_follow_their_distribution_within_the_stage(name, stage):
 def test_a_weighted_flow_loss_compiles_whole():
     options = {"loss_weight": "sigmoid", "time_distribution": "logit_normal"}
     process, images = Process((450,), noise_schedule="flow", **options), torch.zeros(2, 1, 4, 4)
-    loss = torch.compile(process.loss, fullgraph=True, backend="eager")
-    torch.manual_seed(0)
-    found = loss(wavy_model, images, stage=0)
-    torch.manual_seed(0)
-    assert_close(found, process.loss(wavy_model, images, stage=0))
+    given = {"stage": 0, "text": torch.ones(2, 3), "unconditional": {"text": 0}}
+    losses = []
+    for loss in (
+        torch.compile(process.loss, fullgraph=True, dynamic=True, backend="eager"),
+        process.loss,
+    ):
+        torch.manual_seed(0)
+        losses.append(loss(lambda u, t, text: wavy_model(u, t) * text.mean(), images, **given))
+    assert_close(*losses)
 
 
 def test_a_network_is_tied_to_its_schedule_and_not_to_its_loss_weights():

@@ -226,7 +226,7 @@ def test_a_training_step_draws_labels_once_and_measures_nothing():
     images = pixels()
     with Ops():
         step(images, LABELS, 0, 1e-3)
-    assert names.count("aten::rand.generator") == 1
+    assert names.count("aten::rand") == 1
     with pytest.raises(ValueError, match="trained with"):
         sample(Process(()), step.model)
 

@@ -242,7 +242,7 @@ class DVDPPipeline(DiffusionPipeline):
             images = latent_space.encode(self.vae, images)[:, 0].float()
         own["clip"] = self.vae is None and scheduler.clips(self.unet)
         if name != "invert":
-            own["steps"] = options.pop("num_inference_steps", None) or DEFAULT_STEPS
+            own["steps"] = options.pop("num_inference_steps", DEFAULT_STEPS)
             own["seed"] = options.pop("generator", None)
         with self.progress_bar(total=1) as bar:
 
@@ -283,6 +283,8 @@ class DVDPPipeline(DiffusionPipeline):
             if class_labels is None and not unconditional:
                 raise ValueError("guidance needs class_labels, or an unconditional input")
             model = Guided(model, guidance_scale, unconditional, guidance_interval)
+        elif unconditional or guidance_interval:
+            raise ValueError("an unconditional input or an interval needs a guidance_scale")
         labels = self._label_numbers(class_labels)
         if labels is not None and len(labels) not in (1, count):
             raise ValueError(f"class_labels has {len(labels)} entries for {count} images")

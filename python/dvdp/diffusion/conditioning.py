@@ -78,6 +78,12 @@ def _like(given: Any, blank: Any) -> Any:
     return blank.expand(len(given), *blank.shape[1:]) if blank.shape[:1] == (1,) else blank
 
 
+def uniform(count: int, generator: torch.Generator | None, device: Any) -> Tensor:
+    # With a dynamic count, torch.compile fails on generator=None.
+    given: dict[str, Any] = {} if generator is None else {"generator": generator}
+    return torch.rand(count, device=device, **given)
+
+
 def drop_conditioning(
     model: Model,
     conditioning: Conditioning,
@@ -106,7 +112,7 @@ def drop_conditioning(
             )
         if dropped is None:
             device = given.device if generator is None else generator.device
-            dropped = torch.rand(count, generator=generator, device=device) < rate
+            dropped = uniform(count, generator, device) < rate
         return blank.where(dropped.to(given.device).view(-1, *(1,) * (given.dim() - 1)), given)
 
     return conditioning | {name: mixed(name, conditioning[name], blanks[name]) for name in blanks}

@@ -7,21 +7,21 @@ from dataclasses import astuple, dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import dvdp_kernels as dk
 from dvdp.diffusion import editing, inversion, loop, noise_schedules, provenance, solvers, weighting
-from dvdp.diffusion.conditioning import Unconditional, at_stage, drop_conditioning
+from dvdp.diffusion.conditioning import Unconditional, at_stage, drop_conditioning, uniform
 from dvdp.diffusion.denoiser import (
     Model,
     predict,
     reduction_of,
     take_rows,
 )
-from dvdp.diffusion.predictions import PREDICTIONS, target_gains
-from dvdp.diffusion.schedule import TIMESTEPS, Schedule, Table, check_choice
+from dvdp.diffusion.predictions import PREDICTIONS
+from dvdp.diffusion.schedule import TIMESTEPS, Schedule, check_choice
+from dvdp.diffusion.training_gains import TrainingGains
 from dvdp.diffusion.trajectory import Seed, Trajectory
 from dvdp.diffusion.wrappers import Prepared, layers_of, null_label_of
 from dvdp_kernels import runtime
@@ -77,7 +77,9 @@ class Process:
     time_distribution: str = "uniform"
     time_mean: float | None = None
     time_std: float | None = None
-    _use: ClassVar[_Use]  # each object's own, but no part of its value
+    # Each object's own, but no part of its value.
+    _use: ClassVar[_Use]
+    _gains: ClassVar[TrainingGains]
 
     def __post_init__(self) -> None:
         if isinstance(self.noise_schedule, str):
@@ -95,7 +97,7 @@ class Process:
             own = self.schedule.base.continuous  # flow and edm have predictions of their names
             object.__setattr__(self, "prediction", self.noise_schedule if own else usual)
         check_choice("prediction", self.prediction, PREDICTIONS)
-        self._training_table(torch.device("cpu"), torch.float32)  # so that no trace builds it
+        object.__setattr__(self, "_gains", TrainingGains(self))
         object.__setattr__(self, "_use", _Use())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -229,9 +231,7 @@ class Process:
         if self.time_distribution == "uniform":
             t = torch.randint(low, high + 1, (count,), generator=generator, device=source)
         else:
-            draws = torch.rand(count, generator=generator, device=source, dtype=torch.float32)
-            odds = self._training_table(draws.device, draws.dtype)[-1, 0, low : high + 1]
-            t = low + torch.searchsorted(odds, draws, right=True)
+            t = self._gains.times(uniform(count, generator, source), low, high)
         return t.to(device), operator.index(stage)
 
     def loss(
@@ -279,7 +279,7 @@ class Process:
 
         def errors_of(u: Tensor, target: Tensor, t: Tensor, stage: int, given: Any) -> Tensor:
             output = predict(model, u, self.network_time(t), at_stage(given, u.shape, stage))
-            return self._squared_error(output, target, t, stage)
+            return self._gains.squared_error(output, target, t, stage)
 
         if len(stages) == 1:
             u, target = self._diffuse(images, t, stages[0], noise, key)
@@ -493,7 +493,7 @@ class Process:
     ) -> tuple[Tensor, Tensor]:
         if noise is not None:
             noise = self._stage_noise(noise, images.shape, stage)
-        signal, spread, of_image, of_noise = self._training_gains(t, stage, images)[:4]
+        signal, spread, of_image, of_noise = self._gains.at(t, stage, images)[:4]
         v = None if self.prediction == "eps" else (of_image, of_noise)
         height, width = self.stage_shape(images.shape, stage)[-2:]
         if height % 2 == 0 and width % 2 == 0:
@@ -503,52 +503,6 @@ class Process:
         noise = None if noise is None else solvers.pad_to_blocks(noise)
         u, goal = dk.q_sample(images, stage, signal, spread, target=v, noise=noise, key=key)
         return u[..., :height, :width].contiguous(), goal[..., :height, :width]
-
-    @cached_property
-    def _tables(self) -> dict[tuple[torch.device, torch.dtype], Tensor]:
-        return {}
-
-    def _training_table(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """`[row, band, t]`: the rows of `_gains_at`, and then the odds of `draw_times`."""
-        if (device, dtype) not in self._tables:
-            schedule, times = self.schedule, np.arange(1, TIMESTEPS + 1)
-            odds = weighting.time_odds(
-                self.time_distribution, schedule, self.time_mean, self.time_std
-            )
-            table = np.zeros((6, 2, TIMESTEPS + 1))
-            table[:5, :, 1:], table[5, :, 1:] = self._gains_at(schedule.stage_at[1:], times), odds
-            self._tables[device, dtype] = torch.from_numpy(table).to(device, dtype)
-        return self._tables[device, dtype]
-
-    def _gains_at(self, stage: Any, t: Any) -> Table:
-        """`[row, band, time]`: of Dᵏx₀ and ε in the input, then in the target; of the error."""
-        level = self.schedule.at(stage, t)
-        of_image, of_noise = target_gains(self.prediction, level)
-        weights = weighting.loss_weights(
-            self.loss_weight, self.prediction, level, self.snr_gamma, self.sigmoid_bias
-        )
-        rows = level.signal / level.norm, level.b, of_image / level.peak, of_noise, np.sqrt(weights)
-        return np.stack([row.T for row in rows])
-
-    def _training_gains(self, t: Tensor, stage: int, like: Tensor) -> list[Any]:
-        """The rows of `_gains_at`, each as a gain for each image."""
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        if t.is_floating_point():  # Times between the table's cost a read from the device.
-            gains = self._gains_at(stage, t.cpu().double().numpy())
-            table = torch.from_numpy(gains).to(like.device, dtype).contiguous()
-        else:
-            table = self._training_table(like.device, dtype)[:5, :, t]
-        return [gain.unbind() for gain in table]
-
-    def _squared_error(self, output: Tensor, target: Tensor, t: Tensor, stage: int) -> Tensor:
-        dtype = torch.promote_types(target.dtype, torch.float32)
-        output, target = output.to(dtype), target.to(dtype)
-        if self.loss_weight == "uniform":
-            return torch.nn.functional.mse_loss(output, target, reduction="none")
-        weight = self._training_gains(t, stage, target)[4]
-        if stage < self.stages - 1:
-            return dk.subspace_update(output - target, weight).square()
-        return ((output - target) * weight[0].view(-1, *(1,) * (output.dim() - 1))).square()  # type: ignore[no-any-return]
 
 
 def _check_dtype(images: Tensor) -> None:
