@@ -516,7 +516,7 @@ def _dropout_rate(
 ) -> float:
     """Like any dropout, it is by default on only in training."""
     labelled = null_label_of(model) is not None and isinstance(conditioning.get("labels"), Tensor)
-    possible = labelled or bool(unconditional)
+    possible = labelled or len(unconditional or ()) > 0
     if rate is None:
         training = torch.is_grad_enabled() and getattr(layers_of(model)[-1], "training", True)
         return LABEL_DROPOUT if possible and training else 0
