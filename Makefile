@@ -3,6 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install
 BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*/*)
 
 .PHONY: demo test lint sanitize bench
@@ -43,5 +44,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/%.installed: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install "$(TORCH)" -e ".[$*]"
+	$(INSTALL) "$(TORCH)" -e ".[$*]"
 	touch $@

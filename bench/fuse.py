@@ -77,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="rows that it has are replaced")
     parser.add_argument("--rows", nargs="*", default=rows, help="as TASK-BATCH-PRECISION")
-    parser.add_argument("--seconds", type=float, default=3.0, help="to time each contestant for")
+    parser.add_argument("--seconds", type=float, default=2.0, help="to time each contestant for")
     parser.add_argument("--cache", help="a folder that keeps OpenVINO's converted models")
     parser.add_argument("--docs", action="store_true", help="write the table into the docs")
     options = parser.parse_args()

@@ -180,6 +180,11 @@ def test_stable_diffusion_ends_at_the_size_that_was_asked_for(parts):
         options = {"image": torch.rand(2, 3, 16, 16), "strength": strength}
         images = stable_diffusion(parts, scheduler, "StableDiffusionImg2ImgPipeline", **options)
         assert images.shape == (2, 3, 16, 16)
+    scheduler.start_shape((1, 4, 16, 16))
+    with pytest.raises(ValueError, match="start_shape returned"):
+        stable_diffusion(parts, scheduler, height=16, width=16)
+    fresh = scheduler.with_options()
+    assert stable_diffusion(parts, fresh, height=16, width=16).shape == (2, 3, 16, 16)
 
 
 def test_stable_diffusion_gives_the_images_of_our_pipeline_and_of_ddim(parts):

@@ -1,5 +1,6 @@
 """`Process` behind the interface of a diffusers scheduler."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -139,6 +140,10 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
     @property
     def init_noise_sigma(self) -> float:
         self._noise_is_a_pipelines = True  # Stock pipelines ask when they make full-size noise.
+        # Nothing else tells them from a loop that has kept a shape from `start_shape`.
+        self._in_stock_pipeline |= (
+            sys._getframe(1).f_globals.get("__name__", "").startswith("diffusers.")
+        )
         if self.process.noise_schedule != "edm":
             return 1.0
         return float(np.hypot(self.process.schedule.noise[-1, TIMESTEPS, COARSE], 1))
@@ -190,7 +195,7 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
             None  # the time it is meant for, and the signal
         )
         self._noise: Tensor | None = None  # that the run started from, if of the final size
-        self._scaled = self._noised = self._noise_is_a_pipelines = False
+        self._scaled = self._noised = self._noise_is_a_pipelines = self._in_stock_pipeline = False
         self.timesteps = torch.tensor(list(plan.steps), device=device)
         self.num_inference_steps = len(plan.steps)
 
@@ -300,14 +305,20 @@ class DVDPScheduler(SchedulerMixin, ConfigMixin):
         return x * torch.from_numpy(scale**power).to(x).view(-1, *(1,) * (x.dim() - 1))
 
     def _is_full_size_noise(self, sample: Tensor, timestep: Tensor | float) -> bool:
-        if self.process.stages == 1 or self._noised or sample.shape[-2:] in self._start_sizes:
+        if self.process.stages == 1 or self._noised:
+            return False
+        first = bool((torch.as_tensor(timestep).cpu() == self.plan.first.timestep).all())
+        if sample.shape[-2:] in self._start_sizes:
+            if first and self._in_stock_pipeline:
+                raise ValueError(
+                    f"noise of size {tuple(sample.shape[-2:])} may be the final size, or the one "
+                    "that start_shape returned: give this pipeline scheduler.with_options()"
+                )
             return False
         chosen = self.config.sample_size
         chosen = self._final_sizes if chosen is None else {height_and_width(chosen)}
         end = tuple(side << self.process.stages - 1 for side in sample.shape[-2:])
-        if end in chosen and not self._noise_is_a_pipelines:
-            return False
-        return bool((torch.as_tensor(timestep).cpu() == self.plan.first.timestep).all())
+        return first and (end not in chosen or self._noise_is_a_pipelines)
 
     def _start(self, sample: Tensor, model_output: Tensor, step: Step) -> Tensor:
         """Noise of the final size gives the first state, and later the detail of each stage."""

@@ -7,6 +7,7 @@ import inspect
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from diffusers.models import attention_processor, resnet, upsampling
 from diffusers.models.transformers import transformer_2d
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from dvdp_kernels.ops import attention, convolution, group_norm
 
 
 class _Block(nn.Module):
-    # The stock class's options in the newest diffusers that we have read, or some of them.
+    # The stock class's options in the newest diffusers that we have read.
     _OPTIONS: ClassVar[str]
     _unknown_options: ClassVar[list[str]]
 
@@ -95,7 +96,7 @@ class ResnetBlock2D(_Block, resnet.ResnetBlock2D):  # type: ignore[misc]
             h, x = self.conv1(laid_out(resample(self.norm1(x, silu=True)))), laid_out(resample(x))
             bias = None
         else:
-            h, bias = _normalise_and_convolve(self.norm1, x, self.conv1)
+            h, bias = _convolve(self.conv1, _normalise(self.norm1, x, self.conv1))
         options: dict[str, Any] = {}
         if timed:
             time = self.time_emb_proj(temb if self.skip_time_act else self.nonlinearity(temb))
@@ -106,24 +107,32 @@ class ResnetBlock2D(_Block, resnet.ResnetBlock2D):  # type: ignore[misc]
                 bias = _sum(time, bias)
         if self.dropout.training and self.dropout.p:
             options["dropout"] = self.dropout.p
-        h, bias = _normalise_and_convolve(self.norm2, h, self.conv2, x_bias=bias, **options)
+        h = _normalise(self.norm2, h, self.conv2, x_bias=bias, **options)
+        h, bias = _convolve(self.conv2, h)
         if self.conv_shortcut is not None:
             x = self.conv_shortcut(x)
         return _add(h, bias, x, self.output_scale_factor, _is_plain(self.conv2, dk.nn.Conv2d))
 
 
+def _normalise(norm: Any, x: Tensor, conv: Any, **options: Any) -> Tensor:
+    """`silu(norm(x))`. With gradients the op convolves too, and so need not store that."""
+    if torch.is_grad_enabled() and _keeps_size(conv):
+        options["conv_weight"] = conv.weight
+    return norm(x, silu=True, **options)  # type: ignore[no-any-return]
+
+
+def _convolve(conv: Any, h: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Completes `_normalise`, once its input is free. The next step must add the bias returned."""
+    if torch.is_grad_enabled():
+        return (h, conv.bias) if _keeps_size(conv) else (conv(h), None)
+    if _adds_bias_freely(h) or not _keeps_size(conv):
+        return conv(h), None
+    return F.conv2d(h, conv.weight, padding=1), conv.bias
+
+
 def _adds_bias_freely(x: Tensor) -> bool:
-    """A CPU's convolution does. With gradients, the fused call is better: it saves memory."""
-    return x.is_cpu and not torch.is_grad_enabled()
-
-
-def _normalise_and_convolve(
-    norm: Any, x: Tensor, conv: Any, **options: Any
-) -> tuple[Tensor, Tensor | None]:
-    """`conv(silu(norm(x)))`, and a bias that the next step must still add."""
-    if _adds_bias_freely(x) or not _keeps_size(conv):
-        return conv(norm(x, silu=True, **options)), None
-    return norm(x, silu=True, conv_weight=conv.weight, **options), conv.bias
+    """A CPU's convolution does; cuDNN's takes another pass."""
+    return x.is_cpu
 
 
 class Upsample2D(_Block, upsampling.Upsample2D):  # type: ignore[misc]
