@@ -18,7 +18,7 @@ MOST_REPEATS, MOST_LEVELS = 1000, 8
 # A network trusts the known pixels no more than their noise allows. So its miss there is corrected
 # this many times over, as far as the step stays stable.
 _PULL = 6.0
-_FAINT = 0.1  # With less of the detail left, its estimate is mostly magnified error.
+_FAINT = 0.05  # With less of the detail left, its estimate is mostly magnified error.
 
 Results = tuple[Tensor, Tensor | None]
 
