@@ -30,8 +30,9 @@ from dvdp.evaluation.features import load_features
 ROOT = Path(__file__).parents[1]
 MODEL = "google/ddpm-cifar10-32"
 COUNT, BATCH = 6, 3
-# Half of its default number of steps, with jumps of the default length in time.
-REPAINT = {"num_inference_steps": 125, "jump_length": 5, "jump_n_sample": 10}
+# Half of its default number of steps, with jumps of the default length in time. Its steps are
+# DDPM's, as the method's are; the pipeline's default of eta=0 leaves noise in the holes.
+REPAINT = {"num_inference_steps": 125, "jump_length": 5, "jump_n_sample": 10, "eta": 1.0}
 PROCESS = dvdp.Process(())
 
 # In turn the right half, and a box.
