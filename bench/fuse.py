@@ -57,7 +57,7 @@ def report(results: dict[str, Any]) -> str:
                 *map(ratio, ("eager", "compiled", "openvino")),
                 f"**{ratio('')}**",
                 " / ".join(memory),
-                f"{ours['first_seconds'] - ours['seconds']:.1f}",
+                f"{max(0, ours['first_seconds'] - ours['seconds']):.1f}",
             ]
         )
     header = ["", "batch", "precision", "fused, ms", "eager", "`torch.compile`", "OpenVINO"]
