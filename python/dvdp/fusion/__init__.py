@@ -4,7 +4,7 @@ No parameter is touched or copied, so whatever changes a weight is seen by the n
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -25,7 +25,7 @@ _ENDS = {"conv_in": FirstConv2d, "conv_out": LastConv2d}
 
 def fuse(model: Fusable) -> Fusable:
     """Makes a diffusers model, or each one in a pipeline or a wrapper, faster in place."""
-    networks = [*_networks(model).values()]
+    networks = _networks(model)
     if not networks and not any(map(_is_ours, _layers(model).values())):
         raise TypeError(
             f"cannot fuse {type(model).__name__}: it neither is nor holds diffusers' "
@@ -43,7 +43,7 @@ def fuse(model: Fusable) -> Fusable:
 
 def unfuse(model: Fusable) -> Fusable:
     """Undoes `fuse`, in place."""
-    for network in _networks(model).values():
+    for network in _networks(model):
         for layer in filter(_is_ours, network.modules()):
             _become(layer, stock_class(type(layer)))
     return model
@@ -61,7 +61,7 @@ class Report(dict[str, str | None]):
 
 def fusion_report(model: Any) -> Report:
     """What is fused in `model` as it is now, on its device and in its dtype."""
-    report, inside = Report(), {m for net in _networks(model).values() for m in net.modules()}
+    report, inside = Report(), {m for net in _networks(model) for m in net.modules()}
     for name, layer in _layers(model).items():
         if _is_ours(layer):
             report[name] = layer.why_not_fused()  # type: ignore[operator]
@@ -100,24 +100,21 @@ def graph_key(model: nn.Module) -> Hashable | None:
 
 
 def _layers(model: Any) -> dict[str, nn.Module]:
-    return dict(_named_layers(model))
-
-
-def _named_layers(model: Any) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(model, nn.Module):
-        yield from model.named_modules()
-        return
-    for name, part in getattr(model, "components", {}).items():
-        if isinstance(part, nn.Module):
-            yield from part.named_modules(prefix=name)
-
-
-def _networks(model: Any) -> dict[str, nn.Module]:
+    parts = {"": model} if isinstance(model, nn.Module) else getattr(model, "components", {})
     return {
         name: layer
-        for name, layer in _named_layers(model)
-        if any(_is_of_diffusers(kind) and kind.__name__ in _MODELS for kind in type(layer).__mro__)
+        for prefix, part in parts.items()
+        if isinstance(part, nn.Module)
+        for name, layer in part.named_modules(prefix=prefix)
     }
+
+
+def _networks(model: Any) -> list[nn.Module]:
+    return [
+        layer
+        for layer in _layers(model).values()
+        if any(_is_of_diffusers(kind) and kind.__name__ in _MODELS for kind in type(layer).__mro__)
+    ]
 
 
 def _is_of_diffusers(kind: type) -> bool:

@@ -55,11 +55,6 @@ def _keeps_size(conv: Any) -> bool:
     return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and conv.padding_mode == "zeros"
 
 
-def _sum(*terms: Tensor | None) -> Tensor | None:
-    present = [term for term in terms if term is not None]
-    return sum(present[1:], present[0]) if present else None
-
-
 def _add(h: Tensor, bias: Tensor | None, residual: Tensor, divisor: float, owned: bool) -> Tensor:
     """`(h + bias + residual) / divisor`. If `owned`, no hook has seen `h`."""
     quick = h.dtype is residual.dtype and h.shape == residual.shape and not torch.is_grad_enabled()
@@ -104,7 +99,7 @@ class ResnetBlock2D(_Block, resnet.ResnetBlock2D):  # type: ignore[misc]
             if modulates:
                 options["scale"], options["shift"] = time.chunk(2, 1)
             elif self.time_embedding_norm == "default":
-                bias = _sum(time, bias)
+                bias = time if bias is None else time + bias
         if self.dropout.training and self.dropout.p:
             options["dropout"] = self.dropout.p
         h = _normalise(self.norm2, h, self.conv2, x_bias=bias, **options)
